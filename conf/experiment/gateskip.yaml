@@ -1,0 +1,30 @@
+# @package _global_
+# SmolLM2-135M learns to skip a fifth of its compute, on the State of the Union addresses.
+defaults:
+  - override /model: smollm2_135m
+  - override /gateskip: model_wide
+  - override /optim: finetune
+
+data:
+  train: sotu
+  seq_len: ${by_machine:{cpu:128, gpu:512}}
+
+train:
+  steps: ${by_machine:{cpu:30, gpu:400}}
+  batch_size: ${by_machine:{cpu:4, gpu:24}}
+  micro_batch_size: ${by_machine:{cpu:2, gpu:4, large_gpu:24}}
+
+gateskip:
+  calibration_rows: ${by_machine:{cpu:16, gpu:192}}
+
+eval:
+  max_rows: ${by_machine:{cpu:24, gpu:2048}}
+
+generate:
+  prompts:
+    - "Fellow citizens, the state of our Union is"
+    - "In the year to come, I ask the Congress to"
+  max_new_tokens: 48
+
+export:
+  dtype: f32

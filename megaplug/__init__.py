@@ -1,0 +1,49 @@
+"""megaplug: GateSkip, a chunked loss and a fused sampler for transformers models under FSDP2."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from megaplug.config import (
+    ChunkLossPlanConfig,
+    GateSkipConfig,
+    LossArguments,
+    ModelArguments,
+    ThrottleConfig,
+)
+from megaplug.errors import MegaplugError
+
+if TYPE_CHECKING:
+    from megaplug.attachment import attach
+    from megaplug.kernels.sampler import sample
+    from megaplug.losses.chunked import linear_cross_entropy
+    from megaplug.model_folder import load
+
+__version__ = "0.1.0"
+__all__ = [
+    "ChunkLossPlanConfig",
+    "GateSkipConfig",
+    "LossArguments",
+    "MegaplugError",
+    "ModelArguments",
+    "ThrottleConfig",
+    "attach",
+    "linear_cross_entropy",
+    "load",
+    "sample",
+]
+
+# These need torch, which takes seconds to import. `--help` and config errors do not wait for it.
+_LAZY = {
+    "attach": "megaplug.attachment",
+    "linear_cross_entropy": "megaplug.losses.chunked",
+    "load": "megaplug.model_folder",
+    "sample": "megaplug.kernels.sampler",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    if name == "energy":
+        return importlib.import_module("megaplug.energy")
+    raise AttributeError(f"module 'megaplug' has no attribute {name!r}")

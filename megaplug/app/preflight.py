@@ -1,0 +1,101 @@
+"""Checks a training job, and says what it will do, before any weights load."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megaplug import model_folder
+from megaplug.app.launch import count_ranks, local_device
+from megaplug.app.setting import Setting, check_row_length, check_token_ids, context_of, settle
+from megaplug.config import JobConfig
+from megaplug.data.corpus import build_corpus
+from megaplug.data.rows import Row, spread
+from megaplug.errors import ConfigError
+from megaplug.evaluation.generation import encode_prompts
+from megaplug.export.writer import obstacle
+from megaplug.models.freezing import freeze
+from megaplug.models.structure import find_blocks
+from megaplug.reporting.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+DEMONSTRATION_TOKENS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    setting: Setting
+    world_size: int
+    train_rows: list[Row]
+    eval_rows: list[Row]
+    export_obstacle: str | None
+
+
+def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
+    world_size = count_ranks(job.parallel.nproc)
+    if job.train.batch_size % world_size:
+        raise ConfigError(
+            f"train.batch_size cannot be {job.train.batch_size}. "
+            f"Allowed: a multiple of the {world_size} ranks (parallel.nproc)."
+        )
+    setting, skeleton = settle(job, folder, world_size)
+    _rehearse(setting, skeleton)
+    reason = obstacle(skeleton.config, setting.tokenizer) if job.export.enabled else None
+    if reason:
+        log.warning("This run will write model/ but no GGUF: %s.", reason)
+
+    corpus = build_corpus(job.data, setting.tokenizer, hold_out=job.eval.enabled)
+    check_token_ids(corpus.train + corpus.held_out, skeleton)
+    plan = Plan(
+        setting, world_size, corpus.train, spread(corpus.held_out, job.eval.max_rows), reason
+    )
+    _announce(plan)
+    return plan
+
+
+def _rehearse(setting: Setting, skeleton: Any) -> None:
+    """Does to the weightless model what the ranks will do to the real one."""
+    job = setting.job
+    check_row_length(job, skeleton)
+    if job.eval.enabled:
+        encode_prompts(job.generate, setting.tokenizer, context_of(skeleton))
+    if model_folder.saved_gates(job.model) and not job.gateskip.enabled:
+        raise ConfigError(
+            f"gateskip.enabled cannot be false: {job.model.model_name_or_path} was trained with "
+            "gates, and needs them. To skip nothing, set gateskip.budget_end=1."
+        )
+    find_blocks(skeleton)
+    freeze(skeleton, job.model.freeze)
+    setting.attach(skeleton, job.gateskip)
+    if not any(parameter.requires_grad for parameter in skeleton.parameters()):
+        raise ConfigError("model.freeze leaves nothing to train. Allowed: narrower patterns.")
+
+
+def _announce(plan: Plan) -> None:
+    job, device = plan.setting.job, local_device()
+    steps, rows = job.train.steps, job.train.batch_size
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    log.info(
+        "Training %s on %s: %s, %s, %s kernels.",
+        job.model.model_id,
+        machine,
+        "1 rank" if plan.world_size == 1 else f"{plan.world_size} ranks",
+        "bf16" if plan.setting.dtype == torch.bfloat16 else "fp32",
+        "Triton" if device.type == "cuda" else "PyTorch reference",
+    )
+    log.info(
+        "Size: %d steps of %d rows of up to %d tokens, in micro-batches of %d (%.2g epochs).",
+        *(steps, rows, job.data.seq_len, plan.setting.rows_at_once),
+        steps * rows / len(plan.train_rows),
+    )
+    if device.type == "cpu" and steps * rows * job.data.seq_len < DEMONSTRATION_TOKENS:
+        log.info("So short a run is a demonstration: every stage is real, but expect a poor model.")
+    gateskip = job.gateskip
+    if gateskip.enabled and steps < gateskip.budget_warmup_steps:
+        log.warning(
+            "The run ends at budget %.3f, short of gateskip.budget_end, because "
+            "gateskip.budget_warmup_steps is above train.steps.",
+            gateskip.budget_after(steps),
+        )

@@ -1,0 +1,128 @@
+"""What every command settles before any weights load."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from megaplug import model_folder
+from megaplug.app.launch import is_first_process, local_device
+from megaplug.attachment import Attachment, attach
+from megaplug.config import GateSkipConfig, JobConfig
+from megaplug.data.batches import Batch, micro_batches
+from megaplug.data.rows import Row
+from megaplug.errors import ConfigError, DataError
+from megaplug.models import loading
+from megaplug.models.attention import usable_attention
+from megaplug.reporting.console import logging_to
+from megaplug.reporting.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A job, checked against its model and this machine. Spawned ranks are each handed a copy."""
+
+    job: JobConfig
+    folder: RunFolder
+    tokenizer: Any
+    dtype: torch.dtype
+    attention: str
+    rows_at_once: int
+
+    def batches(self, rows: Sequence[Row], device: torch.device) -> list[Batch]:
+        return micro_batches(rows, self.rows_at_once, device)
+
+    def attach(self, model: Any, gateskip: GateSkipConfig | None = None) -> Attachment:
+        arguments = self.job.model
+        plan = arguments.chunkloss_plan if arguments.enable_chunk_loss else None
+        return attach(model, gateskip=gateskip, chunk_loss=plan, loss=arguments.loss_cfg)
+
+    def load_model(self, dtype: torch.dtype, attention: str | None = None) -> Any:
+        """The job's model on the CPU, with the gates that it was saved with, if any."""
+        arguments = self.job.model
+        with _quietly():  # the config's warnings were given when the job was checked
+            config = loading.load_config(arguments)
+        model = loading.load_weights(arguments, config, dtype, attention or self.attention)
+        model_folder.restore_gates(model, arguments)
+        return model
+
+    def with_model_at(self, path: Path) -> "Setting":
+        model = dataclasses.replace(self.job.model, model_name_or_path=str(path), extra={})
+        return dataclasses.replace(self, job=dataclasses.replace(self.job, model=model))
+
+
+@contextmanager
+def reporting_process(folder: RunFolder, *, first: bool) -> Iterator[None]:
+    """Only the first process logs. The others would say the same."""
+    transformers.logging.disable_progress_bar()
+    if not first:
+        transformers.logging.set_verbosity_error()
+    with logging_to(folder.log if first else None):
+        yield
+
+
+@contextmanager
+def opened_run(command: str, job: JobConfig, path: Path) -> Iterator[RunFolder]:
+    folder, first = RunFolder(path), is_first_process()
+    folder.refuse_if_used()
+    if first:
+        folder.write_config(command, dataclasses.asdict(job))
+    with reporting_process(folder, first=first):
+        yield folder
+
+
+def settle(job: JobConfig, folder: RunFolder, world_size: int = 1) -> tuple[Setting, Any]:
+    """The setting, and the model on the meta device for further checks."""
+    config = loading.load_config(job.model)
+    skeleton = loading.build_skeleton(job.model, config)
+    tokenizer = loading.load_tokenizer(job.model, config)
+    device = local_device()
+    dtype = _compute_dtype(job.train.precision, device)
+    attention = usable_attention(job.model.attn_implementation, type(skeleton), device, dtype)
+    per_rank = max(1, job.train.batch_size // world_size)
+    rows_at_once = min(job.train.micro_batch_size or per_rank, per_rank)
+    return Setting(job, folder, tokenizer, dtype, attention, rows_at_once), skeleton
+
+
+def context_of(model: Any) -> int | None:
+    return getattr(model.config, "max_position_embeddings", None)
+
+
+def check_row_length(job: JobConfig, skeleton: Any) -> None:
+    if (context := context_of(skeleton)) is not None and job.data.seq_len > context:
+        raise ConfigError(
+            f"data.seq_len cannot be {job.data.seq_len}. "
+            f"Allowed: at most the model's context, {context}."
+        )
+
+
+def check_token_ids(rows: Sequence[Row], skeleton: Any) -> None:
+    highest = max((int(row.max()) for row in rows), default=0)
+    if highest >= (known := skeleton.get_input_embeddings().num_embeddings):
+        raise DataError(
+            f"The tokenizer gives token {highest}, but the model's embedding has {known} rows."
+        )
+
+
+def _compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        precision = "bf16" if native else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    loading.log.disabled = True
+    try:
+        yield
+    finally:
+        loading.log.disabled = False

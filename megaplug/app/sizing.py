@@ -1,0 +1,29 @@
+"""The resolvers by which an experiment sizes itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+LARGE_GPU_GIB = 36
+
+
+def machine_size() -> str:
+    """`cpu`, `gpu` or `large_gpu`. The number of ranks plays no part, so it changes no loss."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return "cpu"
+    memory_gib = torch.cuda.get_device_properties(0).total_memory / 2**30
+    return "large_gpu" if memory_gib >= LARGE_GPU_GIB else "gpu"
+
+
+def by_machine(choices: Mapping[str, Any]) -> Any:
+    """`${by_machine:{cpu: 2, gpu: 8, large_gpu: 24}}`, where `large_gpu` defaults to `gpu`."""
+    size = machine_size()
+    return choices["gpu" if size == "large_gpu" and size not in choices else size]
+
+
+def share_of(share: float, steps: Any) -> int:
+    """`${share_of:0.4,${train.steps}}`, rounded down to whole steps."""
+    # A wrong number of steps is reported under its own key, when the dataclasses are built.
+    valid = isinstance(steps, int | float) and 0 < steps < float("inf")
+    return int(share * steps) if valid else 0

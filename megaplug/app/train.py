@@ -1,0 +1,133 @@
+"""The training command: check, train on every rank, save, then evaluate and export on rank 0."""
+
+import dataclasses
+import functools
+import gc
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megaplug import model_folder, ranks
+from megaplug.app import saved_model
+from megaplug.app.launch import launch, leave_group
+from megaplug.app.preflight import Plan, plan_training
+from megaplug.app.setting import opened_run, reporting_process
+from megaplug.attachment import Attachment
+from megaplug.config import JobConfig
+from megaplug.data.batches import shuffled_steps
+from megaplug.data.rows import spread
+from megaplug.errors import TrainingError
+from megaplug.evaluation.perplexity import score
+from megaplug.gateskip.calibration import calibrate
+from megaplug.gateskip.gates import gates_of
+from megaplug.models.freezing import freeze
+from megaplug.reporting.reporter import Reporter
+from megaplug.reporting.wandb_view import WandbView
+from megaplug.training.callbacks import Callback, Metrics
+from megaplug.training.callbacks.gate_statistics import GateStatistics
+from megaplug.training.callbacks.power import PowerMonitor
+from megaplug.training.loop import train
+from megaplug.training.sharding import shard
+
+log = logging.getLogger(__name__)
+
+
+def train_command(job: JobConfig, path: Path) -> None:
+    with opened_run("train", job, path) as folder:
+        plan = plan_training(job, folder)
+    launch(functools.partial(_run_rank, plan), plan.world_size)
+
+
+def _run_rank(plan: Plan, device: torch.device) -> None:
+    job, folder = plan.setting.job, plan.setting.folder
+    first = ranks.rank() == 0
+    with reporting_process(folder, first=first):
+        if not first:
+            _train_and_save(plan, device, report=lambda _: None)
+            leave_group()
+            return
+        wandb = WandbView(job.wandb, job.model.model_id, dataclasses.asdict(job), folder.path)
+        with Reporter(folder, wandb, job.train.steps) as reporter:
+            reporter.record(_train_and_save(plan, device, reporter.step))
+            leave_group()
+            gc.collect()  # hooks keep the sharded model in a cycle
+            _after_training(plan, device, reporter)
+
+
+def _train_and_save(plan: Plan, device: torch.device, report: Callable[[Metrics], None]) -> Metrics:
+    setting, job = plan.setting, plan.setting.job
+    torch.manual_seed(job.train.seed)
+    model = setting.load_model(torch.float32)
+    came_with_gates = gates_of(model) is not None
+    freeze(model, job.model.freeze)
+    figures: Metrics = {}
+    try:
+        attachment = setting.attach(model, None if came_with_gates else job.gateskip)
+        shard(model, device, setting.dtype)
+        gates = attachment.gates
+        torch.manual_seed(job.train.seed + ranks.rank())  # for dropout
+
+        if plan.eval_rows:
+            log.info("Scoring the model before training.")
+            with gates.bypassed() if gates and not came_with_gates else nullcontext():
+                before = score(model, setting.batches(plan.eval_rows, device))
+            figures["eval/perplexity_before"] = before.perplexity
+        if gates is not None:
+            gates.restart(job.gateskip)
+            if gates.budget < 1:
+                _calibrate(plan, model, attachment, device)
+
+        steps = shuffled_steps(plan.train_rows, job.train.batch_size, job.train.seed)
+        batches = (setting.batches(rows, device) for rows in steps)
+        callbacks = _callbacks(plan, attachment, device)
+        figures |= train(model, attachment, batches, job.train.steps, job.optim, callbacks, report)
+    except torch.OutOfMemoryError:
+        raise TrainingError(
+            f"The GPU is out of memory. Lower train.micro_batch_size (now {setting.rows_at_once}) "
+            "or data.seq_len, set model.enable_chunk_loss=true, or use more GPUs."
+        ) from None
+
+    if gates is not None:
+        figures["gateskip/kept"] = _calibrate(plan, model, attachment, device)
+        figures["gateskip/budget"] = gates.budget
+    model_folder.save(model, setting.tokenizer, setting.folder.model)
+    return figures
+
+
+def _calibrate(plan: Plan, model: Any, attachment: Attachment, device: torch.device) -> float:
+    """On training rows, so that the share kept on held-out text is a real test."""
+    assert attachment.gates is not None
+    log.info("Calibrating the threshold for budget %.3g.", attachment.gates.budget)
+    rows = spread(plan.train_rows, plan.setting.job.gateskip.calibration_rows)
+    return calibrate(model, attachment.gates, plan.setting.batches(rows, device))
+
+
+def _callbacks(plan: Plan, attachment: Attachment, device: torch.device) -> list[Callback]:
+    callbacks: list[Callback] = []
+    if attachment.gates is not None:
+        callbacks.append(GateStatistics(attachment.gates))
+    if (throttle := plan.setting.job.throttle).enabled:
+        trace = plan.setting.folder.power if ranks.rank() == 0 else None
+        callbacks.append(PowerMonitor(throttle, device, trace))
+    return callbacks
+
+
+def _after_training(plan: Plan, device: torch.device, reporter: Reporter) -> None:
+    setting = plan.setting.with_model_at(plan.setting.folder.model)
+    if setting.job.eval.enabled:
+        model = saved_model.open_model(setting, device)
+        saved_model.evaluate(setting, model, plan.eval_rows, reporter)
+        saved_model.write_samples(setting, model)
+        del model
+        gc.collect()
+    if plan.export_obstacle:
+        reporter.record({"export/skipped": plan.export_obstacle})
+    elif setting.job.export.enabled:
+        saved_model.export(setting, plan.eval_rows, device, reporter)
+
+
+COMMANDS = {"train": train_command}

@@ -1,0 +1,73 @@
+"""Applies the techniques to a model. The trainer and a user's own loop both come through here.
+
+The order matters. Gates go in first, because the loss reads them. The loss then wraps the root
+forward, where FSDP has the head gathered. Sharding comes after both, and the optimizer last: one
+built before sharding holds parameters that are no longer the model's.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from megaplug.config import ChunkLossPlanConfig, GateSkipConfig, LossArguments
+from megaplug.errors import ModelError
+from megaplug.gateskip.gates import Gates, gates_of, install_gates
+from megaplug.losses.normalisation import StepSize
+from megaplug.objective import Objective
+
+
+class Attachment:
+    """What `attach` returns: the gates, and the two calls that frame a training step."""
+
+    def __init__(self, objective: Objective, gates: Gates | None) -> None:
+        self.gates = gates
+        self.steps_done = 0
+        self._objective = objective
+
+    def begin_step(self, micro_batches: Sequence[Mapping[str, Tensor]]) -> None:
+        """Announces this rank's micro-batches, so that each one's loss is its share of the step.
+
+        Needed with accumulation or several ranks, and then on every rank. Do not divide the losses.
+        """
+        self._objective.step = StepSize.count(micro_batches)
+
+    def end_step(self) -> dict[str, float]:
+        """Moves the budget and threshold, and returns the step's losses over all ranks.
+
+        Call it once a step on every rank, after the last backward pass.
+        """
+        self.steps_done += 1
+        if self.gates is not None:
+            self.gates.end_step(self.steps_done)
+        budget = 1.0 if self.gates is None else self.gates.budget
+        return {**self._objective.end_step(), "gateskip/budget": budget}
+
+
+def attach(
+    model: Any,
+    *,
+    gateskip: GateSkipConfig | None = None,
+    chunk_loss: ChunkLossPlanConfig | None = None,
+    loss: LossArguments | None = None,
+) -> Attachment:
+    """Changes a transformers causal language model in place.
+
+    Called with `labels`, the model then returns the total loss: cross-entropy, the gates' penalty
+    and the router term. With `chunk_loss` such a call returns no logits. Without `labels` it
+    returns logits as before, through the gates.
+
+    Args:
+        gateskip: adds gates. A model from `megaplug.load` keeps the ones that it has.
+        chunk_loss: computes the head and cross-entropy in chunks of tokens.
+        loss: how the cross-entropy is normalised, and the weight of the router term.
+    """
+    if isinstance(model.forward, Objective):
+        raise ModelError("This model is attached already. Call attach once, with every technique.")
+    # Made before anything is changed, so that a head that it refuses leaves the model as it was.
+    objective = Objective(model, loss or LossArguments(), chunk_loss)
+    if gateskip is not None and gateskip.enabled:
+        install_gates(model, gateskip)
+    objective.gates = gates_of(model)
+    model.forward = objective
+    return Attachment(objective, objective.gates)

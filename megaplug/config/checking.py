@@ -1,0 +1,136 @@
+"""Dataclasses that check their own fields, and the way from plain mappings into them."""
+
+import dataclasses
+import difflib
+import math
+import os
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from megaplug.errors import ConfigError
+
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list of texts",
+    dict: "a mapping",
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a field allows beyond its type."""
+
+    choices: tuple[str, ...] = ()
+    above: float | None = None
+    at_least: float | None = None
+    below: float | None = None
+    at_most: float | None = None
+
+    def allows(self, value: Any) -> bool:
+        return (
+            (not self.choices or value in self.choices)
+            and (self.above is None or value > self.above)
+            and (self.at_least is None or value >= self.at_least)
+            and (self.below is None or value < self.below)
+            and (self.at_most is None or value <= self.at_most)
+        )
+
+    def describe(self, kind: type) -> str:
+        if self.choices:
+            return "one of " + ", ".join(self.choices)
+        bounds = [
+            f"{name.replace('_', ' ')} {getattr(self, name)}"
+            for name in ("above", "at_least", "below", "at_most")
+            if getattr(self, name) is not None
+        ]
+        return _KINDS[kind] + (", " + " and ".join(bounds) if bounds else "")
+
+
+def option(default: Any, **rule: Any) -> Any:
+    """A dataclass field with a default and a `Rule`."""
+    return dataclasses.field(default=default, metadata={"rule": Rule(**rule)})
+
+
+def nearest(key: str, known: Iterable[str]) -> str:
+    """The known key that is spelled most like `key`."""
+    return difflib.get_close_matches(key, list(known), n=1, cutoff=0.0)[0]
+
+
+@dataclass
+class Section:
+    """A block of the configuration. Creating one checks every field's type and range.
+
+    Each error message starts with the field's name, so that enclosing sections can prefix theirs.
+    """
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            setattr(self, field.name, _checked(field, value))
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for key in values:
+            if key not in known:
+                raise ConfigError(
+                    f"{key} is not a known key. The nearest is {nearest(str(key), known)}; "
+                    f"allowed here: {', '.join(known)}."
+                )
+        return cls(**values)
+
+
+def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
+    kind: Any = field.type
+    optional = isinstance(kind, types.UnionType)
+    if optional:
+        if value is None:
+            return None
+        kind = typing.get_args(kind)[0]
+    kind = typing.get_origin(kind) or kind
+    if issubclass(kind, Section):
+        return _section(field.name, kind, value)
+
+    rule: Rule = field.metadata.get("rule", Rule())
+    converted = _convert(value, kind)
+    if converted is None or not rule.allows(converted):
+        shown = "null" if value is None else repr(value)
+        allowed = rule.describe(kind) + (", or null" if optional else "")
+        raise ConfigError(f"{field.name} cannot be {shown}. Allowed: {allowed}.")
+    return converted
+
+
+def _section(name: str, kind: type[Section], value: Any) -> Section:
+    if isinstance(value, kind):
+        return value
+    if not isinstance(value, Mapping):
+        keys = ", ".join(field.name for field in dataclasses.fields(kind))
+        raise ConfigError(f"{name} cannot be {value!r}. Allowed: a mapping of {keys}.")
+    try:
+        return kind.from_mapping(value)
+    except ConfigError as error:
+        raise ConfigError(f"{name}.{error}") from None
+
+
+def _convert(value: Any, kind: type) -> Any:
+    """`value` as a `kind`, or None where that would change its meaning."""
+    if isinstance(value, bool):
+        return value if kind is bool else None
+    if isinstance(value, int | float):
+        if kind is str:  # a folder named 2024 reaches us as a number
+            return str(value) if isinstance(value, int) else None
+        exact = math.isfinite(value) and (kind is float or (kind is int and value == int(value)))
+        return kind(value) if exact else None
+    if kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if kind is list:
+        items = [value] if isinstance(value, str) else value
+        texts = isinstance(items, list | tuple) and all(isinstance(item, str) for item in items)
+        return list(items) if texts else None
+    return value if isinstance(value, kind) else None

@@ -1,0 +1,93 @@
+"""The blocks that only the commands use, and the whole configuration of a job."""
+
+from dataclasses import dataclass, field
+
+from megaplug.config.checking import Section, option
+from megaplug.config.gateskip import GateSkipConfig
+from megaplug.config.model import ModelArguments
+from megaplug.config.throttle import ThrottleConfig
+from megaplug.errors import ConfigError
+
+
+@dataclass
+class DataConfig(Section):
+    train: str = "sotu"
+    eval: str | None = None
+    held_out_share: float = option(0.05, above=0, at_most=0.5)
+    seq_len: int = option(512, at_least=2)
+    text_field: str = "text"
+
+
+@dataclass
+class TrainConfig(Section):
+    steps: int = option(1000, at_least=1)
+    batch_size: int = option(8, at_least=1)
+    micro_batch_size: int | None = option(None, at_least=1)
+    seed: int = option(0, at_least=0, below=2**32)
+    precision: str = option("auto", choices=("auto", "bf16", "fp32"))
+
+
+@dataclass
+class OptimConfig(Section):
+    lr: float = option(1e-4, at_least=0)
+    gate_lr: float = option(3e-3, at_least=0)
+    beta1: float = option(0.9, at_least=0, below=1)
+    beta2: float = option(0.95, at_least=0, below=1)
+    weight_decay: float = option(0.0, at_least=0)
+    max_grad_norm: float | None = option(1.0, above=0)
+    schedule: str = option("cosine", choices=("cosine", "linear", "constant"))
+    warmup_steps: int = option(0, at_least=0)
+    final_lr_share: float = option(0.1, at_least=0, at_most=1)
+
+
+@dataclass
+class ParallelConfig(Section):
+    nproc: int | None = option(None, at_least=1)
+
+
+@dataclass
+class EvalConfig(Section):
+    enabled: bool = True
+    max_rows: int | None = option(None, at_least=1)
+
+
+@dataclass
+class GenerateConfig(Section):
+    prompts: list[str] = field(default_factory=lambda: ["The"])
+    max_new_tokens: int = option(64, at_least=1)
+    temperature: float = option(0.8, at_least=0)
+    min_p: float = option(0.05, at_least=0, at_most=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "" in self.prompts:
+            raise ConfigError("prompts cannot hold an empty text. Allowed: texts, or [] for none.")
+
+
+@dataclass
+class ExportConfig(Section):
+    enabled: bool = True
+    dtype: str = option("f16", choices=("f32", "f16", "bf16", "q8_0", "q4_0"))
+    gates: str = option("fold", choices=("fold",))
+
+
+@dataclass
+class WandbConfig(Section):
+    mode: str = option("auto", choices=("auto", "online", "offline", "disabled"))
+    project: str = "megaplug"
+    entity: str | None = None
+
+
+@dataclass
+class JobConfig(Section):
+    model: ModelArguments = field(default_factory=ModelArguments)
+    data: DataConfig = field(default_factory=DataConfig)
+    gateskip: GateSkipConfig = field(default_factory=GateSkipConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    throttle: ThrottleConfig = field(default_factory=ThrottleConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    generate: GenerateConfig = field(default_factory=GenerateConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)

@@ -1,0 +1,58 @@
+"""The `model` block. Its keys mirror MindSpeed-MM's, so that such a block loads as it is."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from megaplug.config.checking import Section, option
+
+LOSS_TYPES = ("raw", "default", "token_loss", "per_token_loss", "per_sample_loss")
+ATTENTION_KERNELS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "native-sparse")
+
+
+@dataclass
+class LossArguments(Section):
+    loss_type: str | None = option("raw", choices=LOSS_TYPES)
+    router_aux_loss_coef: float = option(0.0, at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.loss_type = self.loss_type or "raw"
+
+
+@dataclass
+class ChunkLossPlanConfig(Section):
+    apply_module: str = "lm_head"
+    chunk_size: int = option(1024, at_least=1)
+
+
+@dataclass
+class ModelArguments(Section):
+    model_name_or_path: str | None = None
+    model_id: str | None = None
+    trust_remote_code: bool = False
+    attn_implementation: str = option("flash_attention_2", choices=ATTENTION_KERNELS)
+    freeze: list[str] = field(default_factory=list)
+    loss_cfg: LossArguments = field(default_factory=LossArguments)
+    enable_chunk_loss: bool = False
+    chunkloss_plan: ChunkLossPlanConfig = field(default_factory=ChunkLossPlanConfig)
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model_name_or_path:
+            self.model_name_or_path = os.path.expanduser(self.model_name_or_path)
+            self.model_id = self.model_id or os.path.basename(
+                os.path.abspath(self.model_name_or_path)
+            )
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        """Keys of any other name go to `extra`, which overrides the model's own config."""
+        known = {item.name for item in dataclasses.fields(cls)}
+        arguments = cls(**{key: value for key, value in values.items() if key in known})
+        others = {str(key): value for key, value in values.items() if key not in known}
+        arguments.extra = {**arguments.extra, **others}
+        return arguments

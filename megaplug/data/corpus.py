@@ -1,0 +1,64 @@
+"""A job's training and held-out rows."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megaplug.config import DataConfig
+from megaplug.data.readers import read_documents
+from megaplug.data.rows import Row, count_targets, tokenise
+from megaplug.errors import DataError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: list[Row]
+    held_out: list[Row]
+
+
+def build_corpus(config: DataConfig, tokenizer: Any, *, hold_out: bool = True) -> Corpus:
+    """Without `data.eval`, part of `data.train` is held out, if anything is to be scored."""
+
+    def rows(documents: Sequence[str]) -> list[Row]:
+        return tokenise(documents, tokenizer, config.seq_len)
+
+    documents = read_documents(config.train, "data.train", config.text_field)
+    if not hold_out:
+        corpus = Corpus(rows(documents), [])
+    elif config.eval is not None:
+        held_out = read_documents(config.eval, "data.eval", config.text_field)
+        if shared := len(set(held_out) & set(documents)):
+            log.warning("%d documents of data.eval are in data.train too.", shared)
+        corpus = Corpus(rows(documents), rows(held_out))
+    elif chosen := held_out_documents(documents, config.held_out_share):
+        corpus = Corpus(
+            rows([text for text in documents if text not in chosen]),
+            rows([text for text in documents if text in chosen]),
+        )
+    else:
+        everything = rows(documents)
+        cut = len(everything) - max(1, round(config.held_out_share * len(everything)))
+        corpus = Corpus(everything[:cut], everything[cut:])
+        log.info("Too few documents to hold out whole ones, so the end of the text is held out.")
+
+    if not corpus.train or (hold_out and not corpus.held_out):
+        raise DataError(
+            f"data.train: {config.train} is too short to both train on and hold a part out. "
+            "Give more text, a smaller data.seq_len, or other text as data.eval."
+        )
+    log.info(
+        "Text: %s training tokens in %s rows, %s held-out tokens.",
+        *(f"{n:,}" for n in (count_targets(corpus.train), len(corpus.train))),
+        f"{count_targets(corpus.held_out):,}",
+    )
+    return corpus
+
+
+def held_out_documents(documents: Sequence[str], share: float) -> set[str]:
+    """Chosen by content, so seed and file order change nothing, and copies stay on one side."""
+    distinct = sorted(set(documents), key=lambda text: hashlib.sha256(text.encode()).digest())
+    return set(distinct[: int(share * len(distinct))])

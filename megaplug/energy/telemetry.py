@@ -1,0 +1,109 @@
+"""Reads one GPU's sensors through NVML. Nothing here changes a setting."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import pynvml
+import torch
+
+from megaplug.errors import TelemetryError
+
+log = logging.getLogger(__name__)
+
+PERIOD_S = 0.1
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the device does not report is None: utilisation under MIG, energy before Volta."""
+
+    time_s: float
+    power_w: float  # the driver's average, over one second on an H100
+    util_pct: float | None
+    temp_c: float
+    energy_j: float | None  # the driver's running counter
+
+
+class Sensor(Protocol):
+    def read(self) -> Reading: ...
+
+    def close(self) -> None: ...
+
+
+class NvmlSensor:
+    def __init__(self, uuid: str) -> None:
+        try:
+            pynvml.nvmlInit()
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        except pynvml.NVMLError as error:
+            raise TelemetryError(f"NVML cannot open {uuid}: {error}") from None
+
+    def read(self) -> Reading:
+        handle = self._handle
+        try:
+            return Reading(
+                time_s=time.monotonic(),
+                power_w=pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
+                util_pct=_if_supported(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu),
+                temp_c=pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
+                energy_j=_if_supported(
+                    lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000
+                ),
+            )
+        except pynvml.NVMLError as error:
+            raise TelemetryError(f"NVML cannot read the GPU: {error}") from None
+
+    def close(self) -> None:
+        try:
+            pynvml.nvmlShutdown()
+        except pynvml.NVMLError as error:
+            log.debug("NVML did not shut down: %s", error)
+
+
+def open_sensor(device: torch.device) -> Sensor:
+    """By UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES."""
+    if device.type != "cuda":
+        raise TelemetryError("there is no GPU")
+    return NvmlSensor(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+
+
+def _if_supported(read: Callable[[], float]) -> float | None:
+    try:
+        return read()
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED:
+            return None
+        raise
+
+
+class Poller:
+    """Hands a reading to `on_reading` every period, from a thread of its own."""
+
+    def __init__(self, sensor: Sensor, on_reading: Callable[[Reading], None]) -> None:
+        self.latest: Reading | None = sensor.read()  # None once polling has failed
+        self._sensor = sensor
+        self._on_reading = on_reading
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._poll, name="gpu-telemetry", daemon=True)
+        self._thread.start()
+
+    def _poll(self) -> None:
+        due = time.monotonic()
+        while not self._stopping.wait(max(0.0, due - time.monotonic())):
+            due = max(due + PERIOD_S, time.monotonic())
+            try:
+                self.latest = self._sensor.read()
+                self._on_reading(self.latest)
+            except Exception as error:  # a broken sensor must not end a training run
+                log.warning("Power readings have stopped, and training goes on: %s", error)
+                self.latest = None
+                return
+
+    def close(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+        self._sensor.close()

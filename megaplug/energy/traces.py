@@ -1,0 +1,50 @@
+"""Power traces as CSV: what a run records, and what the predictor is fitted on."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megaplug.energy.telemetry import PERIOD_S, Reading
+from megaplug.errors import DataError
+
+INPUT_COLUMNS = ("power_avg_w", "util_pct", "temp_c")
+
+
+class TraceWriter:
+    """Writes readings with time and energy counted from the first."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("w", newline="", buffering=1, encoding="utf-8")
+        self._rows = csv.writer(self._file)
+        self._rows.writerow(["time_s", *INPUT_COLUMNS, "energy_j"])
+        self._first: Reading | None = None
+
+    def write(self, reading: Reading) -> None:
+        first = self._first = self._first or reading
+        energy_j = None
+        if reading.energy_j is not None and first.energy_j is not None:
+            energy_j = round(reading.energy_j - first.energy_j, 3)
+        time_s = round(reading.time_s - first.time_s, 3)
+        self._rows.writerow([time_s, reading.power_w, reading.util_pct, reading.temp_c, energy_j])
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_trace(path: Path) -> Tensor:
+    """(time, 3) watts, percent and degrees, as a poller at the predictor's period would see them."""
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            names = ("time_s", *INPUT_COLUMNS)
+            table = np.array([[float(row[name]) for name in names] for row in csv.DictReader(file)])
+        times = np.arange(table[0, 0], table[-1, 0], PERIOD_S)
+    except (OSError, KeyError, ValueError, TypeError, IndexError) as error:
+        raise DataError(
+            f"{path} is not a trace with numbers in time_s, {', '.join(INPUT_COLUMNS)}: {error!r}"
+        ) from None
+    # The latest reading at each time. Interpolating would let a forecast see the next one.
+    latest = np.searchsorted(table[:, 0], times + 1e-9, side="right") - 1
+    return torch.tensor(table[latest, 1:], dtype=torch.float32)

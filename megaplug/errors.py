@@ -1,0 +1,33 @@
+"""The errors that a user can mend. The commands print them as one message, without a traceback."""
+
+
+class MegaplugError(Exception):
+    """Base of every error whose message is meant for the user."""
+
+
+class ConfigError(MegaplugError, ValueError):
+    """A key is unknown, or its value is not allowed."""
+
+
+class DataError(MegaplugError, ValueError):
+    """Text cannot be found, read or used."""
+
+
+class ModelError(MegaplugError):
+    """A model, its tokenizer or its gates cannot be loaded."""
+
+
+class UnsupportedModelError(ModelError):
+    """A model is built in a way that a technique would get wrong."""
+
+
+class TrainingError(MegaplugError):
+    """Training cannot go on."""
+
+
+class ExportError(MegaplugError):
+    """A model has no exact GGUF form, or llama.cpp disagrees with the file."""
+
+
+class TelemetryError(MegaplugError):
+    """The GPU's sensors cannot be read."""

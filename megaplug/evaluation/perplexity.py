@@ -1,0 +1,34 @@
+"""Perplexity, as the model would run at inference."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megaplug import ranks
+from megaplug.data.batches import Batch
+from megaplug.gateskip.gates import gates_of
+from megaplug.losses.normalisation import shifted
+from megaplug.models.modes import evaluating
+
+
+@dataclass(frozen=True)
+class Score:
+    perplexity: float
+    tokens: int
+    kept: float  # the share of skippable FLOPs
+
+
+def score(model: Any, batches: Sequence[Batch]) -> Score:
+    """Scores an attached model on all ranks' batches. Every rank must call it."""
+    gates = gates_of(model)
+    sums = []
+    with evaluating(model), gates.measuring() if gates else nullcontext() as tally:
+        for batch in batches:
+            model(**batch, use_cache=False)
+            targets = (shifted(batch["labels"]) >= 0).sum()
+            sums.append(torch.stack([model.forward.token_losses.double().sum(), targets]))
+    loss, tokens = ranks.summed(torch.stack(sums).sum(0))
+    return Score(float((loss / tokens).exp()), int(tokens), tally.kept() if tally else 1.0)

@@ -1,0 +1,103 @@
+"""A byte-level BPE tokenizer in GGUF's terms."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+
+from megaplug.errors import ExportError
+
+_LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp has its ways of splitting text built in, and a file names one. Each is keyed here by
+# the pre-tokenizer's steps, and by whether a word found whole in the vocabulary skips the merges.
+_PRE_TOKENIZERS = {
+    (("bytes, split",), False): "gpt-2",
+    (("single digits", "bytes, split"), False): "smollm",
+    ((_LLAMA3_PATTERN, "bytes"), True): "llama-bpe",
+}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    pre: str
+    tokens: list[str]
+    token_types: list[int]
+    merges: list[str]
+    bos_id: int | None
+    eos_id: int | None
+    adds_bos: bool
+    chat_template: str | None
+
+    @classmethod
+    def of(cls, tokenizer: Any, rows: int) -> "Vocabulary":
+        """`rows` is the embedding's. Those that the tokenizer does not use become unused tokens."""
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ExportError("its tokenizer has no tokenizer.json form")
+        spec = json.loads(tokenizer.backend_tokenizer.to_str())
+        pre = _pre_tokenizer(spec)
+        tokens = [f"[PAD{index}]" for index in range(rows)]
+        kinds = [gguf.TokenType.UNUSED] * rows
+        entries = [(i, text, gguf.TokenType.NORMAL) for text, i in spec["model"]["vocab"].items()]
+        for added in spec["added_tokens"]:
+            kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+            entries.append((added["id"], added["content"], kind))
+        for index, text, kind in entries:
+            if index >= rows:
+                raise ExportError(f"its token {text!r} has no row in the embedding")
+            tokens[index], kinds[index] = text, kind
+        bos_id, template = tokenizer.bos_token_id, tokenizer.chat_template
+        return cls(
+            pre=pre,
+            tokens=tokens,
+            token_types=[int(kind) for kind in kinds],
+            merges=[m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]],
+            bos_id=bos_id,
+            eos_id=tokenizer.eos_token_id,
+            adds_bos=tokenizer("a")["input_ids"][0] == bos_id,
+            chat_template=template.get("default") if isinstance(template, dict) else template,
+        )
+
+    def write(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(self.pre)
+        writer.add_token_list(self.tokens)
+        writer.add_token_types(self.token_types)
+        writer.add_token_merges(self.merges)
+        writer.add_add_bos_token(self.adds_bos)
+        if self.bos_id is not None:
+            writer.add_bos_token_id(self.bos_id)
+        if self.eos_id is not None:
+            writer.add_eos_token_id(self.eos_id)
+        if self.chat_template:
+            writer.add_chat_template(self.chat_template)
+
+
+def _pre_tokenizer(spec: dict[str, Any]) -> str:
+    outer = spec["pre_tokenizer"] or {"type": "none"}
+    steps = tuple(map(_describe, outer.get("pretokenizers", [outer])))
+    if spec["model"]["type"] != "BPE" or not any(step.startswith("bytes") for step in steps):
+        raise ExportError("its tokenizer is not a byte-level BPE")
+    if spec["normalizer"] not in (None, {"type": "Sequence", "normalizers": []}):
+        raise ExportError("its tokenizer normalises text, and llama.cpp's does not")
+    name = _PRE_TOKENIZERS.get((steps, bool(spec["model"].get("ignore_merges"))))
+    if name is None:
+        known = ", ".join(_PRE_TOKENIZERS.values())
+        raise ExportError(f"its tokenizer splits text in none of the ways that export: {known}")
+    return name
+
+
+def _describe(step: dict[str, Any]) -> str:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return "bytes, split" if step.get("use_regex", True) else "bytes"
+        case {"type": "ByteLevel"}:
+            return "bytes, after a space"
+        case {"type": "Digits", "individual_digits": True}:
+            return "single digits"
+        case {"type": "Split", "behavior": "Isolated", "invert": False}:
+            return str(step["pattern"].get("Regex"))
+    return str(step["type"])

@@ -1,0 +1,1 @@
+"""GateSkip: learned gates that let a token skip an attention or MLP branch."""

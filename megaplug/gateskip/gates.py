@@ -1,0 +1,224 @@
+"""One scalar gate on every residual branch: h + branch(h) * sigmoid(w . rmsnorm(h) + b).
+
+A token skips a branch when its gate's logit is under a threshold that the whole model shares. The
+threshold comes from earlier batches, so a token's fate depends on nothing but itself and its past.
+
+The gates reach the model through hooks, and all their parameters live in this one module. Its
+`forward` runs once at the start of a pass, which lets FSDP treat it as a unit with a dtype of its
+own: in bf16 most gates would round to the same value, and the ranking would be lost.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from megaplug.config import GateSkipConfig
+from megaplug.errors import ConfigError, TrainingError
+from megaplug.gateskip.positions import real_and_first
+from megaplug.gateskip.tally import Tally
+from megaplug.models.structure import cache_argument, find_blocks, find_branches, named_arguments
+
+ATTRIBUTE = "gateskip"
+INIT_STD = 0.01
+NORM_EPS = 1e-6
+
+
+@dataclass
+class _Pass:
+    """One forward pass. It outlives the pass, because recomputation runs the hooks again."""
+
+    weights: tuple[Tensor, ...]
+    biases: tuple[Tensor, ...]
+    threshold: Tensor | float
+    real: Tensor
+    forced: Tensor
+    logits: dict[int, Tensor] = field(default_factory=dict)  # one slot a branch
+
+
+class Gates(nn.Module):
+    threshold: Tensor  # on the logit
+    means: Tensor  # (branches,) the mean scales at the last calibration
+    costs: Tensor
+
+    def __init__(self, config: GateSkipConfig, width: int, flops: dict[str, int]) -> None:
+        super().__init__()
+        self.config = config
+        self.names = list(flops)
+        self.budget = config.budget_after(0)
+        self.weight = nn.Parameter(torch.randn(len(flops), width, dtype=torch.float32) * INIT_STD)
+        self.bias = nn.Parameter(torch.full((len(flops),), config.bias_init, dtype=torch.float32))
+        self.register_buffer("threshold", torch.tensor(-math.inf, dtype=torch.float32))
+        self.register_buffer("means", self.bias.detach().sigmoid())
+        unit = math.gcd(*flops.values())
+        costs = torch.tensor([count // unit for count in flops.values()])
+        self.register_buffer("costs", costs, persistent=False)
+
+        self.hooks: list[RemovableHandle] = []
+        self.last_step: Tally | None = None
+        self._this_step: Tally | None = None
+        self._measured: Tally | None = None
+        self._pass: _Pass | None = None
+        self._bypassed = False
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        if self.weight.dtype != torch.float32:
+            raise TrainingError(
+                f"The gates were cast to {self.weight.dtype}. Before sharding the model, give them "
+                "a unit of their own with no mixed precision: fully_shard(handle.gates)."
+            )
+        return self.weight.clone(), self.bias.clone()
+
+    def sparsity_loss(self) -> Tensor:
+        """The mean squared gate of the latest pass, over branches and real tokens."""
+        if self._pass is None:
+            return self.threshold.new_zeros(())
+        logits, real = torch.stack(list(self._pass.logits.values())), self._pass.real
+        if self._pass.biases[0].requires_grad and not logits.requires_grad:
+            raise TrainingError(
+                "Reentrant gradient checkpointing cuts the gates off from their penalty. Pass "
+                "gradient_checkpointing_kwargs={'use_reentrant': False}."
+            )
+        by_branch = (logits.sigmoid().square() * real).sum((1, 2)) / real.sum().clamp(min=1)
+        if self.config.flop_weighted_penalty:
+            return (by_branch * self.costs).sum() / self.costs.sum()
+        return by_branch.mean()
+
+    def restart(self, config: GateSkipConfig) -> None:
+        """Keeps what the gates have learned, and goes to the start of another budget schedule."""
+        self.config, self.budget = config, config.budget_after(0)
+        if self.budget >= 1:
+            self.threshold.fill_(-math.inf)
+
+    def end_step(self, steps_done: int) -> None:
+        """Moves the budget, and sets the next step's threshold from this step's gates."""
+        tally = self._this_step or Tally(self.costs)
+        tally.sum_over_ranks()
+        self.last_step, self._this_step, self._pass = tally, None, None
+        self.budget = self.config.budget_after(steps_done)
+        self.threshold.copy_(tally.threshold(self.budget, self.threshold))
+
+    @contextmanager
+    def measuring(self) -> Iterator[Tally]:
+        """Counts the passes inside apart from the step. The tally covers all ranks on leaving."""
+        self._measured = tally = Tally(self.costs)
+        try:
+            yield tally
+        finally:
+            self._measured = None
+        tally.sum_over_ranks()
+
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """Runs the model as if it had no gates."""
+        self._bypassed = True
+        try:
+            yield
+        finally:
+            self._bypassed = False
+
+    def _open_pass(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._pass = None
+        if self._bypassed:
+            return
+        inputs = named_arguments(decoder.forward, args, kwargs)
+        cache = inputs.get(cache_argument(decoder), inputs.get("past_key_values"))
+        weight, bias = self()
+        masking = not self.training or self.config.mask_in_training
+        threshold = self.threshold if masking else -math.inf
+        self._pass = _Pass(
+            weight.unbind(), bias.unbind(), threshold, *real_and_first(inputs, cache)
+        )
+
+    def _read_residual(self, branch: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if (current := self._pass) is None:
+            return
+        with torch.autocast(args[0].device.type, enabled=False):
+            normed = nn.functional.rms_norm(
+                args[0].detach().float(), args[0].shape[-1:], eps=NORM_EPS
+            )
+            current.logits[branch] = normed @ current.weights[branch] + current.biases[branch]
+
+    def _scale_output(self, branch: int, _: nn.Module, args: Any, output: Any) -> Any:
+        if (current := self._pass) is None:
+            return output
+        logit = current.logits[branch]
+        gate = logit.sigmoid()
+        # Straight-through: a skipped token's scale is 0, but its gate still gets the gradient.
+        scale = gate - gate.detach() * ~_kept(logit, current)
+        update = output[0] if isinstance(output, tuple) else output
+        update = update * scale.to(update.dtype)[..., None]
+        return (update, *output[1:]) if isinstance(output, tuple) else update
+
+    def _close_pass(self, *_: Any) -> None:
+        if (current := self._pass) is None:
+            return
+        tally = self._measured
+        if tally is None and torch.is_grad_enabled():
+            tally = self._this_step = self._this_step or Tally(self.costs)
+        if tally is not None:
+            logits = torch.stack(list(current.logits.values())).detach()
+            tally.add(logits, _kept(logits, current), current.real, current.forced)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follows `model.to(...)` to another device, but not to another dtype."""
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(keeping_dtype, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_pass": None}  # a live graph cannot be copied
+
+
+def _kept(logits: Tensor, current: _Pass) -> Tensor:
+    return (logits >= current.threshold) | current.forced
+
+
+def gates_of(model: nn.Module) -> Gates | None:
+    return getattr(model, ATTRIBUTE, None)
+
+
+def install_gates(model: Any, config: GateSkipConfig) -> Gates:
+    """Gives the model gates. One that has them already keeps them, under the new config."""
+    width = model.config.hidden_size
+    if config.n_embd not in (None, width):
+        raise ConfigError(
+            f"gateskip.n_embd cannot be {config.n_embd}. "
+            f"Allowed: the model's width, {width}, or null."
+        )
+    if (gates := gates_of(model)) is not None:
+        gates.restart(config)
+        return gates
+
+    branches = find_branches(model)
+    gates = Gates(config, width, {branch.name: branch.flops for branch in branches})
+    model.add_module(ATTRIBUTE, gates.to(model.device).train(model.training))
+    decoder, _ = find_blocks(model)
+    gates.hooks += [
+        decoder.register_forward_pre_hook(gates._open_pass, with_kwargs=True),
+        decoder.register_forward_hook(gates._close_pass),
+    ]
+    for index, branch in enumerate(branches):
+        gates.hooks += [
+            branch.norm.register_forward_pre_hook(functools.partial(gates._read_residual, index)),
+            branch.body.register_forward_hook(functools.partial(gates._scale_output, index)),
+        ]
+    return gates
+
+
+def remove_gates(model: nn.Module) -> Gates | None:
+    """Takes the gates off a model, and returns them."""
+    if (gates := gates_of(model)) is not None:
+        delattr(model, ATTRIBUTE)
+        for hook in gates.hooks:
+            hook.remove()
+    return gates

@@ -1,0 +1,62 @@
+"""Counts what the gates did, and finds the threshold that meets a budget.
+
+The threshold is a quantile of all gate logits, each weighted by its branch's FLOPs. It is read off
+a histogram of integer counts, which adds up exactly however a batch is split over ranks.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from megaplug import ranks
+
+LOGIT_RANGE = 32
+BINS_PER_LOGIT = 1024
+BINS = 2 * LOGIT_RANGE * BINS_PER_LOGIT
+
+
+class Tally:
+    """Sums over the real tokens of some forward passes."""
+
+    def __init__(self, costs: Tensor) -> None:
+        """`costs`: (branches,) integers in proportion to the branches' skippable FLOPs."""
+        self.costs = costs
+        self.histogram = costs.new_zeros(BINS)
+        # For each branch: tokens seen, tokens kept, and the sum of the scales applied.
+        self.sums = costs.new_zeros((3, len(costs)), dtype=torch.float64)
+
+    @torch.no_grad()
+    def add(self, logits: Tensor, kept: Tensor, real: Tensor, forced: Tensor) -> None:
+        """`logits` and `kept` are (branches, batch, seq); `real` and `forced` are (batch, seq)."""
+        bins = (logits.nan_to_num() * BINS_PER_LOGIT).floor() + BINS // 2
+        bins = bins.clamp(0, BINS - 1).long().masked_fill(forced, BINS - 1)
+        self.histogram.index_add_(0, bins.flatten(), (self.costs[:, None, None] * real).flatten())
+        kept = kept & real
+        terms = torch.stack([real.expand_as(kept).float(), kept.float(), logits.sigmoid() * kept])
+        self.sums += terms.sum((2, 3), dtype=torch.float64)
+
+    def sum_over_ranks(self) -> None:
+        self.histogram = ranks.summed(self.histogram)
+        self.sums = ranks.summed(self.sums)
+
+    def threshold(self, budget: float, fallback: Tensor) -> Tensor:
+        """The logit at and above which `budget` of the counted compute lies."""
+        if budget >= 1:
+            return torch.full_like(fallback, -math.inf)
+        below = (self.histogram.cumsum(0) - self.histogram).double()
+        total = self.histogram.sum()
+        edge = (below - (1 - budget) * total.double()).abs().argmin()
+        threshold = torch.where(edge > 0, (edge - BINS // 2) / BINS_PER_LOGIT, -math.inf)
+        return torch.where(total > 0, threshold, fallback)
+
+    def kept_by_branch(self) -> Tensor:
+        return torch.where(self.sums[0] > 0, self.sums[1] / self.sums[0], 1.0)
+
+    def scale_by_branch(self) -> Tensor:
+        """The mean factor on each branch's output, a skipped token counting as zero."""
+        return torch.where(self.sums[0] > 0, self.sums[2] / self.sums[0], 1.0)
+
+    def kept(self) -> float:
+        """The share of skippable FLOPs that was kept."""
+        return float((self.kept_by_branch() * self.costs).sum() / self.costs.sum())

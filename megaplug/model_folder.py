@@ -1,0 +1,113 @@
+"""`model/`: a Hugging Face folder, with the gates in two files beside the weights."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from megaplug import ranks
+from megaplug.config import GateSkipConfig, ModelArguments
+from megaplug.errors import ModelError
+from megaplug.gateskip.gates import ATTRIBUTE, gates_of, install_gates
+from megaplug.models.loading import load_config, load_weights, optional_file
+from megaplug.publishing import publishing
+
+FORMAT_VERSION = 1
+MANIFEST = "megaplug.json"
+GATE_WEIGHTS = "gateskip.safetensors"
+
+
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """The transformers model in a folder, on the CPU, with its gates on at the saved budget.
+
+    `dtype` defaults to that of the saved weights. The gates stay fp32 whatever it is.
+    """
+    path = os.fspath(folder)
+    arguments = ModelArguments(model_name_or_path=path, trust_remote_code=trust_remote_code)
+    model = load_weights(arguments, load_config(arguments), dtype or "auto", attention=None)
+    restore_gates(model, arguments)
+    return model
+
+
+def save(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Writes a model, sharded or not. Every rank must call it, and rank 0 writes."""
+    weights = _whole_weights(model)
+    if ranks.rank() != 0:
+        return
+    prefix = f"{ATTRIBUTE}."
+    gate_names = [name for name in weights if name.startswith(prefix)]
+    gate_weights = {name.removeprefix(prefix): weights.pop(name) for name in gate_names}
+    manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "gateskip": None}
+    with publishing(folder) as draft:
+        model.save_pretrained(draft, state_dict=weights)
+        tokenizer.save_pretrained(draft)
+        if (gates := gates_of(model)) is not None:
+            save_file(gate_weights, draft / GATE_WEIGHTS)
+            manifest["gateskip"] = {
+                "budget": gates.budget,
+                "branches": gates.names,
+                "config": dataclasses.asdict(gates.config),
+            }
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+
+
+def saved_gates(arguments: ModelArguments) -> dict[str, Any] | None:
+    """What a model's manifest says of its gates, or None if it has none."""
+    path = str(arguments.model_name_or_path)
+    manifest_path = optional_file(path, MANIFEST)
+    if manifest_path is None:
+        if os.path.exists(os.path.join(path, GATE_WEIGHTS)):
+            raise ModelError(f"{path} holds {GATE_WEIGHTS}, but its {MANIFEST} is missing.")
+        return None
+    try:
+        manifest = json.loads(Path(manifest_path).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise ModelError(
+                f"{manifest_path} has format version {manifest['format_version']}, and this "
+                f"release reads up to {FORMAT_VERSION}. Upgrade megaplug."
+            )
+        described: dict[str, Any] | None = manifest["gateskip"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ModelError(f"{manifest_path} is damaged: {error!r}") from error
+    return described
+
+
+def restore_gates(model: Any, arguments: ModelArguments) -> None:
+    """Installs the gates that were saved with a model, if any were."""
+    if (described := saved_gates(arguments)) is None:
+        return
+    path = str(arguments.model_name_or_path)
+    if (weights_path := optional_file(path, GATE_WEIGHTS)) is None:
+        raise ModelError(f"{path} was saved with gates, but its {GATE_WEIGHTS} is missing.")
+    try:
+        gates = install_gates(model, GateSkipConfig.from_mapping(described["config"]))
+        gates.load_state_dict(load_file(weights_path))
+        gates.budget = float(described["budget"])
+    except (SafetensorError, RuntimeError, KeyError, TypeError) as error:
+        raise ModelError(f"The gates in {path} are damaged or not this model's: {error}") from error
+
+
+def _whole_weights(model: Any) -> dict[str, Tensor]:
+    """The state dict on rank 0's CPU, with a tied weight under its first name only."""
+    every_name = dict(model.named_parameters(remove_duplicate=False))
+    aliases = every_name.keys() - dict(model.named_parameters()).keys()
+    weights = {}
+    for name, tensor in model.state_dict().items():
+        if name in aliases:
+            continue
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if ranks.rank() == 0:
+            weights[name] = whole.cpu().contiguous()
+    return weights

@@ -1,0 +1,1 @@
+"""Loading transformers models, and finding their parts by structure."""

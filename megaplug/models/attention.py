@@ -1,0 +1,42 @@
+"""Chooses the attention kernel that a model is loaded with."""
+
+import logging
+
+import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
+
+from megaplug.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+
+def usable_attention(name: str, model_class: type, device: torch.device, dtype: torch.dtype) -> str:
+    """`name`, or what it gives way to where it is a flash kernel that cannot run."""
+    if name == "native-sparse" and name not in ALL_ATTENTION_FUNCTIONS:
+        raise ConfigError(
+            "model.attn_implementation cannot be 'native-sparse': no kernel is registered under "
+            "that name. Register one with transformers.AttentionInterface, or choose sdpa."
+        )
+    if name.startswith("flash") and (reason := _flash_obstacle(name, model_class, device, dtype)):
+        fallback = "sdpa" if getattr(model_class, "_supports_sdpa", False) else "eager"
+        log.info("Using %s attention: %s %s.", fallback, name, reason)
+        return fallback
+    return name
+
+
+def _flash_obstacle(
+    name: str, model_class: type, device: torch.device, dtype: torch.dtype
+) -> str | None:
+    third = name == "flash_attention_3"
+    if device.type != "cuda":
+        return "needs a GPU"
+    if dtype == torch.float32:
+        return "needs half precision"
+    if not (is_flash_attn_3_available() if third else is_flash_attn_2_available()):
+        return "is not installed"
+    if torch.cuda.get_device_capability(device)[0] < (9 if third else 8):
+        return "needs a newer GPU"
+    if not getattr(model_class, "_supports_flash_attn", False):
+        return f"is not supported by {model_class.__name__}"
+    return None

@@ -1,0 +1,44 @@
+"""`model.freeze`: patterns over whole module names.
+
+`*` is any text, dots included; `?` one character; `{*}` any integer; `{2-5}` an inclusive range.
+"""
+
+import re
+from collections.abc import Sequence
+
+from torch import nn
+
+from megaplug.config.checking import nearest
+from megaplug.errors import ConfigError
+
+_WILDCARD = re.compile(r"(\{\*\}|\{\d+(?:-\d+)?\}|\*|\?)")
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
+    """Stops training everything below each module that a pattern matches."""
+    for module in matching_modules(model, patterns):
+        module.requires_grad_(False)
+
+
+def matching_modules(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
+    modules = dict(model.named_modules())
+    matched = []
+    for pattern in patterns:
+        expression = re.compile("".join(map(_translate, _WILDCARD.split(pattern))))
+        names = [name for name in modules if name and expression.fullmatch(name)]
+        if not names:
+            raise ConfigError(
+                f"model.freeze holds {pattern!r}, which matches no module. Allowed: patterns over "
+                f"whole module names, such as {nearest(pattern, filter(None, modules))}."
+            )
+        matched += [modules[name] for name in names]
+    return matched
+
+
+def _translate(piece: str) -> str:
+    if not _WILDCARD.fullmatch(piece):
+        return re.escape(piece)
+    if bounds := re.findall(r"\d+", piece):
+        numbers = range(int(bounds[0]), int(bounds[-1]) + 1)
+        return f"(?:{'|'.join(map(str, numbers))})" if numbers else "(?!)"
+    return {"*": ".*", "?": ".", "{*}": r"\d+"}[piece]

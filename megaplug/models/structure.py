@@ -1,0 +1,98 @@
+"""Finds a model's blocks and their residual branches, or says why it cannot."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from megaplug.errors import UnsupportedModelError
+
+# Each branch of a pre-norm block: the names its norm may have, and the names its body may have.
+_ROLES = {
+    "attention": (("input_layernorm", "ln_1"), ("self_attn", "attention", "attn")),
+    "mlp": (("post_attention_layernorm", "ln_2"), ("mlp", "block_sparse_moe", "feed_forward")),
+}
+_KEYS_OR_VALUES = re.compile(r"(k_proj|v_proj|kv_\w+)\.")
+_FUSED_QKV = re.compile(r"(qkv_proj|query_key_value|c_attn)\.")
+_EXPERTS = re.compile(r"experts\.")
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One `h + body(norm(h))` of a block."""
+
+    name: str
+    norm: nn.Module
+    body: nn.Module
+    flops: int  # the weight FLOPs that skipping one token would save
+
+
+def find_blocks(model: Any) -> tuple[nn.Module, nn.ModuleList]:
+    """The module that runs the stack of blocks, and that stack."""
+    layers = getattr(model.config, "num_hidden_layers", None)
+    for module in model.modules():
+        for child in module.children():
+            if isinstance(child, nn.ModuleList) and len(child) == layers:
+                return module, child
+    raise UnsupportedModelError(
+        f"{type(model).__name__} has no list of num_hidden_layers blocks, "
+        "so it cannot be gated or sharded."
+    )
+
+
+def find_branches(model: Any) -> list[Branch]:
+    """Every block's attention and MLP branch, in the order in which they run."""
+    branches = []
+    for layer, block in enumerate(find_blocks(model)[1]):
+        parts = {name: child for name, child in block.named_children() if list(child.parameters())}
+        found = {
+            role: [next((parts[name] for name in names if name in parts), None) for names in pair]
+            for role, pair in _ROLES.items()
+        }
+        for role, (norm, body) in found.items():
+            # A fifth part is usually a norm after the branch, which would undo the gate's scaling.
+            if norm is None or body is None or len(parts) != 4:
+                raise UnsupportedModelError(
+                    "GateSkip needs blocks made of a norm, an attention, a norm and an MLP, but "
+                    f"{type(block).__name__} holds {', '.join(parts)}. "
+                    "Set gateskip.enabled=false to train this model without gates."
+                )
+            flops = _skippable_flops(body, model.config)
+            branches.append(Branch(f"{layer}.{role}", norm, body, flops))
+    return branches
+
+
+def named_arguments(
+    forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """A call's arguments, all by name."""
+    if not args:
+        return dict(kwargs)
+    return {**dict(zip(inspect.signature(forward).parameters, args, strict=False)), **kwargs}
+
+
+def cache_argument(module: nn.Module) -> str:
+    """The name under which a module takes its KV cache, which varies by transformers release."""
+    return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
+
+
+def _skippable_flops(body: nn.Module, config: Any) -> int:
+    """Keys and values are not skippable: later tokens attend to a skipped one too."""
+    weights = 0
+    for name, parameter in body.named_parameters():
+        if parameter.ndim < 2 or _KEYS_OR_VALUES.match(name):
+            continue
+        used = parameter.numel()
+        if _FUSED_QKV.match(name):
+            heads = config.num_attention_heads
+            kv_heads = getattr(config, "num_key_value_heads", None) or heads
+            used = used * heads // (heads + 2 * kv_heads)
+        elif _EXPERTS.match(name):
+            listed = list(body.get_submodule("experts").children())
+            experts = len(parameter) if parameter.ndim == 3 else len(listed)
+            used = used * config.num_experts_per_tok // experts
+        weights += used
+    return 2 * weights

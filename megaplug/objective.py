@@ -1,0 +1,135 @@
+"""The forward of an attached model: cross-entropy + lambda x sparsity + coefficient x router."""
+
+import dataclasses
+import functools
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaplug import ranks
+from megaplug.config import ChunkLossPlanConfig, LossArguments
+from megaplug.errors import TrainingError
+from megaplug.gateskip.gates import Gates
+from megaplug.losses import normalisation
+from megaplug.losses.chunked import weighted_cross_entropy
+from megaplug.models.head import find_head, run_to_head
+from megaplug.models.structure import named_arguments
+
+log = logging.getLogger(__name__)
+
+_METRICS = ("train/loss", "train/ce", "gateskip/sparsity_loss", "router/aux_loss")
+
+
+class Objective:
+    """Stands in for a model's `forward`. The model never sees labels, so no term counts twice."""
+
+    def __init__(self, model: Any, loss: LossArguments, plan: ChunkLossPlanConfig | None) -> None:
+        # generate() and Trainer read the signature of the forward.
+        functools.update_wrapper(self, model.forward, updated=())
+        self.model_forward = model.forward
+        self.loss_type = loss.loss_type
+        self.router_coef = _router_coefficient(model.config, loss)
+        self.plan = plan
+        self.head = find_head(model, plan.apply_module) if plan else None
+        self.gates: Gates | None = None
+        self.step: normalisation.StepSize | None = None
+        self.token_losses = torch.empty(0)  # (batch, seq) of the latest call, 0 without a target
+        self._device = model.device
+        self._sums: Tensor | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = named_arguments(self.model_forward, args, kwargs)
+        labels = inputs.pop("labels", None)
+        if labels is None:
+            return self.model_forward(*args, **kwargs)
+        as_tuple = inputs.pop("return_dict", None) is False
+        items = inputs.pop("num_items_in_batch", None)
+        targets = inputs.pop("shift_labels", None)
+        targets = normalisation.shifted(labels) if targets is None else targets
+        if self.router_coef:
+            inputs["output_router_logits"] = True
+
+        tokens = normalisation.real_tokens(labels, inputs.get("attention_mask"))
+        scales = normalisation.scales(self.loss_type, targets, tokens, self.step, items)
+        output, cross_entropy = self._cross_entropy(inputs, targets, scales.token_weights)
+        cross_entropy = cross_entropy * scales.cross_entropy
+        loss, sparsity, router = cross_entropy, *cross_entropy.new_zeros(2)
+        if self.gates is not None:
+            sparsity = self.gates.sparsity_loss() * scales.sparsity
+            loss = loss + self.gates.config.sparsity_lambda * sparsity
+        if self.router_coef and _has_tokens(inputs):
+            router = _router_loss(output) * scales.router
+            loss = loss + self.router_coef * router
+
+        if torch.is_grad_enabled():
+            terms = [loss, cross_entropy, sparsity, router, (targets >= 0).sum()]
+            sums = torch.stack([term.detach().double() for term in terms])
+            self._sums = sums if self._sums is None else self._sums + sums
+        self._device = loss.device
+        output = dataclasses.replace(output, loss=loss, logits=None if self.plan else output.logits)
+        return output.to_tuple() if as_tuple else output
+
+    def end_step(self) -> dict[str, float]:
+        """The terms of the passes that had gradients since the last call, over all ranks."""
+        if self._sums is None:
+            self._sums = torch.zeros(len(_METRICS) + 1, dtype=torch.float64, device=self._device)
+        *terms, targets = ranks.summed(self._sums).tolist()
+        self._sums = self.step = None
+        metrics = {
+            key: term / ranks.world_size() for key, term in zip(_METRICS, terms, strict=True)
+        }
+        if not self.router_coef:
+            del metrics["router/aux_loss"]
+        return {**metrics, "train/tokens": int(targets)}
+
+    def _cross_entropy(
+        self, inputs: dict[str, Any], targets: Tensor, weights: Tensor
+    ) -> tuple[Any, Tensor]:
+        """Runs the model. Returns its output and the weighted sum of the tokens' losses."""
+        if self.head is not None and self.plan is not None:
+            output, hidden = run_to_head(self.model_forward, self.head, inputs)
+            total, losses = weighted_cross_entropy(
+                hidden.flatten(0, 1),
+                self.head.weight,
+                targets.flatten(),
+                weights.flatten(),
+                self.plan.chunk_size,
+            )
+        else:
+            output = self.model_forward(**inputs)
+            losses = torch.nn.functional.cross_entropy(
+                output.logits.flatten(0, 1).float(),
+                targets.flatten().clamp(min=-1),
+                ignore_index=-1,
+                reduction="none",
+            )
+            total = (losses * weights.flatten()).sum()
+        self.token_losses = losses.detach().view(targets.shape)
+        return output, total
+
+
+def _router_coefficient(config: Any, loss: LossArguments) -> float:
+    if not hasattr(config, "output_router_logits"):
+        if loss.router_aux_loss_coef:
+            log.warning("router_aux_loss_coef has no effect: this model has no routers.")
+        return 0.0
+    if loss.loss_type == "raw" and not loss.router_aux_loss_coef and config.output_router_logits:
+        return float(getattr(config, "router_aux_loss_coef", 0.0))  # part of the model's own loss
+    return loss.router_aux_loss_coef
+
+
+def _has_tokens(inputs: dict[str, Any]) -> bool:
+    """transformers' balance loss is NaN for a batch of nothing but padding."""
+    mask = inputs.get("attention_mask")
+    return mask is None or bool(mask.any())
+
+
+def _router_loss(output: Any) -> Tensor:
+    balance = getattr(output, "aux_loss", None)
+    if not isinstance(balance, Tensor):
+        raise TrainingError(
+            "This model returns no router balance loss. Set model.loss_cfg.router_aux_loss_coef=0."
+        )
+    return balance.float()

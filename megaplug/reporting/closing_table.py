@@ -1,0 +1,79 @@
+"""The table that a run ends with: what changed, what was saved, and where the files are."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from megaplug.reporting.run_folder import RunFolder
+
+Line = tuple[str, str]
+
+
+def closing_table(summary: Mapping[str, Any], folder: RunFolder) -> str:
+    sections = {
+        "Quality": list(_quality(summary)),
+        "Compute": list(_compute(summary)),
+        f"Files in {folder.path}": list(_files(summary, folder)),
+    }
+    width = max((len(name) for lines in sections.values() for name, _ in lines), default=0)
+    return "\n".join(
+        "\n".join([f"\n{title}", *(f"  {name:<{width}}  {text}" for name, text in lines)])
+        for title, lines in sections.items()
+        if lines
+    )
+
+
+def _quality(summary: Mapping[str, Any]) -> Iterator[Line]:
+    if (before := summary.get("eval/perplexity_before")) is not None:
+        yield "perplexity before", f"{before:.2f}"
+    if (after := summary.get("eval/perplexity")) is not None:
+        name = "perplexity" if before is None else "perplexity after"
+        yield name, f"{after:.2f} on {summary['eval/tokens']:,} held-out tokens"
+    if (exported := summary.get("export/perplexity")) is not None:
+        folded = " with its gates folded in, skipping nothing" if summary["export/folded"] else ""
+        yield "perplexity of GGUF", f"{exported:.2f}{folded}"
+    if "export/status" in summary:
+        yield "llama.cpp check", f"{summary['export/status']}: {summary['export/detail']}"
+    if "export/skipped" in summary:
+        yield "no GGUF", summary["export/skipped"]
+
+
+def _compute(summary: Mapping[str, Any]) -> Iterator[Line]:
+    if "gateskip/kept" in summary:
+        kept, budget = summary["gateskip/kept"], summary["gateskip/budget"]
+        yield (
+            "kept",
+            f"{kept:.3f} of skippable FLOPs, at budget {budget:.3g} (masked, so no faster)",
+        )
+    if "train/steps" in summary:
+        tokens, time_s = summary["train/total_tokens"], summary["train/time_s"]
+        yield "trained", f"{summary['train/steps']:,} steps, {tokens:,} tokens in {time_s:,.0f} s"
+    if "energy/mean_power_w" in summary:
+        text = f"{summary['energy/mean_power_w']:.0f} W"
+        if joules := summary.get("energy/mean_joules_per_token"):
+            text += f", {joules * 1000:.2f} mJ a token, {summary['energy/kwh'] * 1000:,.1f} Wh"
+        yield "energy", text
+        text = f"asked for less speed at {summary['throttle/throttles']:,} readings"
+        if (saved := summary.get("throttle/energy_saved_pct")) is not None:
+            text += f"; pausing changed energy a token by {-saved:+.1f}%"
+        yield "throttler", text
+
+
+def _files(summary: Mapping[str, Any], folder: RunFolder) -> Iterator[Line]:
+    described = {
+        folder.model: "opens with megaplug.load",
+        folder.gguf: f"K2-Horizon, {summary.get('export/dtype')}, for llama.cpp",
+        folder.metrics: "every step's metrics",
+        folder.summary: "these figures",
+        folder.samples: "generated text",
+        folder.power: "the GPU's readings",
+    }
+    for path, text in described.items():
+        if path.exists():
+            large = path in (folder.model, folder.gguf)
+            name = path.name + ("/" if path.is_dir() else "")
+            yield name, text + (f" ({_size_mb(path):,.0f} MB)" if large else "")
+
+
+def _size_mb(path: Path) -> float:
+    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path])) / 1e6

@@ -1,0 +1,99 @@
+"""Log lines and the progress bar."""
+
+import datetime
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+log = logging.getLogger(__name__)
+
+# Paths, prompts and generated text pass through here, so nothing is read as markup.
+console = Console(markup=False, emoji=False, highlight=False)
+
+LINE_EVERY_S = 15.0
+_CONTROLS = {
+    code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code not in (9, 10)
+}
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelled out, so that it cannot drive the terminal."""
+    return text.translate(_CONTROLS)
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        text = ("Warning: " if warning else "") + printable(record.getMessage())
+        console.print(text, style="yellow" if warning else None, soft_wrap=True)
+
+
+@contextmanager
+def logging_to(path: Path | None) -> Iterator[None]:
+    """Sends megaplug's log to the console and to `path`. With None, as on other ranks, nowhere."""
+    handlers: list[logging.Handler] = [logging.NullHandler()]
+    if path is not None:
+        file = logging.FileHandler(path, encoding="utf-8")
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        handlers = [_ConsoleHandler(), file]
+    logger = logging.getLogger("megaplug")
+    level, propagate = logger.level, logger.propagate
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    for handler in handlers:
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            logger.removeHandler(handler)
+            handler.close()
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+class ProgressBar:
+    """A live bar on a terminal. Piped to a file, it is a line every few seconds."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+        self._bar = Progress(BarColumn(12), text, console=console, auto_refresh=False)
+        self._task = self._bar.add_task("", total=steps)
+        self._first_s = self._shown_s = 0.0
+
+    def update(self, metrics: Mapping[str, float]) -> None:
+        step, now = int(metrics["step"]), time.monotonic()
+        parts = [f"{step}/{self.steps}", f"loss {metrics['train/loss']:.3f}"]
+        if "gateskip/kept" in metrics:
+            parts.append(f"kept {metrics['gateskip/kept']:.2f}")
+        parts.append(f"{metrics['train/tokens_per_s']:,.0f} tokens/s")
+        if "energy/power_w" in metrics:
+            parts.append(f"{metrics['energy/power_w']:.0f} W")
+        if step == 1:  # it includes warming up, so the estimate starts after it
+            self._first_s = now
+        else:
+            left_s = (now - self._first_s) / (step - 1) * (self.steps - step)
+            parts.append(f"{datetime.timedelta(seconds=round(left_s))} left")
+
+        if (
+            now - self._shown_s < (0.2 if console.is_terminal else LINE_EVERY_S)
+            and step < self.steps
+        ):
+            return
+        self._shown_s = now
+        if console.is_terminal:
+            self._bar.start()
+            self._bar.update(self._task, completed=step, description="  ".join(parts), refresh=True)
+        else:
+            log.info("Step %s", "  ".join(parts))
+
+    def close(self) -> None:
+        if console.is_terminal:
+            self._bar.stop()

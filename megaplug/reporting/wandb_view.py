@@ -1,0 +1,65 @@
+"""Mirrors a run to W&B. It never prompts, and its failures never end the run."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from megaplug.config import WandbConfig
+
+log = logging.getLogger(__name__)
+
+
+class WandbView:
+    def __init__(
+        self, config: WandbConfig, name: str | None, job: dict[str, Any], folder: Path
+    ) -> None:
+        self._run: Any = None
+        if config.mode == "disabled":
+            return
+        with self._guarded():
+            import wandb
+
+            settings = wandb.Settings(silent=True, console="off")
+            wandb.setup(settings)
+            online = config.mode != "offline" and wandb.login(prompt=False, verify=False)
+            self._run = wandb.init(
+                mode="online" if online else "offline",
+                project=config.project,
+                entity=config.entity,
+                name=name,
+                config=job,
+                dir=folder,
+                settings=settings,
+            )
+            if online:
+                log.info("W&B: %s", self._run.url)
+            else:
+                reason = "" if config.mode == "offline" else "has no login, so it "
+                log.info("W&B %slogs offline; `wandb sync` uploads the run later.", reason)
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        if self._run is not None:
+            with self._guarded():
+                values = {key: value for key, value in metrics.items() if key != "step"}
+                self._run.log(values, step=int(metrics["step"]), commit=True)
+
+    def close(self, summary: Mapping[str, Any], *, failed: bool) -> None:
+        """Without this, the next job of a sweep would be handed the same run."""
+        if self._run is not None:
+            with self._guarded():
+                self._run.summary.update(dict(summary))
+                self._run.finish(exit_code=int(failed))
+        self._run = None
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # wandb raises many types, its service's included
+            log.warning("W&B has failed, and the run goes on without it: %s", error)
+            if self._run is not None:
+                with suppress(Exception):
+                    self._run.finish(exit_code=1)
+            self._run = None

@@ -1,0 +1,1 @@
+"""The FSDP2 trainer: sharding, the optimizer, the loop and its callbacks."""

@@ -1,0 +1,26 @@
+"""FSDP2, applied the same way on one rank and on many."""
+
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from megaplug import ranks
+from megaplug.gateskip.gates import gates_of
+from megaplug.models.structure import find_blocks
+
+
+def shard(model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Shards an attached fp32 model onto `device`, to compute in `dtype`.
+
+    The embedding and head stay in the root unit. They may be one tied weight, and the chunked loss
+    needs the head gathered while the root's forward runs.
+    """
+    mesh = init_device_mesh(device.type, (ranks.world_size(),))
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+    if (gates := gates_of(model)) is not None:
+        fully_shard(gates, mesh=mesh, reshard_after_forward=False)  # no policy, so they stay fp32
+    for block in find_blocks(model)[1]:
+        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=mesh.size() > 1)
+    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
