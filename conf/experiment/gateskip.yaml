@@ -10,7 +10,7 @@ data:
   seq_len: ${by_machine:{cpu:128, gpu:512}}
 
 train:
-  steps: ${by_machine:{cpu:30, gpu:400}}
+  steps: ${by_machine:{cpu:20, gpu:400}}
   batch_size: ${by_machine:{cpu:4, gpu:24}}
   micro_batch_size: ${by_machine:{cpu:2, gpu:4, large_gpu:24}}
 

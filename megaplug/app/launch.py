@@ -53,9 +53,10 @@ def launch(worker: Worker, world_size: int) -> None:
 
 
 def leave_group() -> None:
-    """From here on this process works alone."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    """From here on this process works alone, so it may use the cores of the ranks beside it."""
+    if not launched_externally():
+        torch.set_num_threads(torch.get_num_threads() * dist.get_world_size())
+    dist.destroy_process_group()
 
 
 def _in_group(worker: Worker, device: torch.device, **group: Any) -> None:

@@ -1,7 +1,6 @@
 """What every command settles before any weights load."""
 
 import dataclasses
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,8 +21,6 @@ from megaplug.models import loading
 from megaplug.models.attention import usable_attention
 from megaplug.reporting.console import logging_to
 from megaplug.reporting.run_folder import RunFolder
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,8 +45,7 @@ class Setting:
     def load_model(self, dtype: torch.dtype, attention: str | None = None) -> Any:
         """The job's model on the CPU, with the gates that it was saved with, if any."""
         arguments = self.job.model
-        with _quietly():  # the config's warnings were given when the job was checked
-            config = loading.load_config(arguments)
+        config = loading.load_config(arguments)
         model = loading.load_weights(arguments, config, dtype, attention or self.attention)
         model_folder.restore_gates(model, arguments)
         return model
@@ -82,6 +78,7 @@ def opened_run(command: str, job: JobConfig, path: Path) -> Iterator[RunFolder]:
 def settle(job: JobConfig, folder: RunFolder, world_size: int = 1) -> tuple[Setting, Any]:
     """The setting, and the model on the meta device for further checks."""
     config = loading.load_config(job.model)
+    loading.warn_of_unused_keys(job.model, config)
     skeleton = loading.build_skeleton(job.model, config)
     tokenizer = loading.load_tokenizer(job.model, config)
     device = local_device()
@@ -117,12 +114,3 @@ def _compute_dtype(precision: str, device: torch.device) -> torch.dtype:
         native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
         precision = "bf16" if native else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    loading.log.disabled = True
-    try:
-        yield
-    finally:
-        loading.log.disabled = False

@@ -24,7 +24,7 @@ class Pacer:
         self._limited = False
 
     def pause_s(self, work_s: float, ratio: float, power_w: float, temp_c: float) -> float:
-        """How long to rest after a step that took `work_s`, given the latest request and reading."""
+        """How long to rest after a step of `work_s`, given the latest request and reading."""
         elapsed_s = min(1.0, work_s / self.pace)
         if ratio >= 1:
             self.pace = min(1.0, self.pace + RECOVERY_PER_S * elapsed_s)

@@ -35,7 +35,7 @@ class TraceWriter:
 
 
 def read_trace(path: Path) -> Tensor:
-    """(time, 3) watts, percent and degrees, as a poller at the predictor's period would see them."""
+    """(time, 3) watts, percent and degrees, as a poller would see them every 0.1 s."""
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
             names = ("time_s", *INPUT_COLUMNS)

@@ -61,7 +61,7 @@ def write_gguf(model: Any, tokenizer: Any, name: str, dtype: str, path: Path) ->
 
         for ours, theirs in names.items():
             weight = weights[ours]
-            kind = _storage(weight.shape, _Type[dtype.upper()])
+            kind = _storage(weight.shape, gguf.GGMLQuantizationType[dtype.upper()])
             stored = gguf.quantize(weight.detach().numpy(), kind)
             writer.add_tensor(theirs, stored, raw_dtype=kind)
             if kind != _Type.F32:

@@ -173,7 +173,8 @@ class Gates(nn.Module):
             moved = fn(tensor)
             return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
-        return super()._apply(keeping_dtype, recurse)
+        super()._apply(keeping_dtype, recurse)
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_pass": None}  # a live graph cannot be copied

@@ -11,14 +11,11 @@ from megaplug.errors import ConfigError, UnsupportedModelError
 _ADVICE = "Set model.enable_chunk_loss=false to use the model's own logits."
 
 
-def find_head(model: Any, path: str | None = None) -> nn.Linear:
+def find_head(model: Any, path: str = "lm_head") -> nn.Linear:
     """The head at a module path. The default path also finds a head of another name."""
     modules = dict(model.named_modules())
     head = model.get_output_embeddings()
-    if path in modules:
-        named = modules[path]
-    else:
-        named = head if path in (None, "lm_head") else None
+    named = modules.get(path, head if path == "lm_head" else None)
     if named is None or (head is not None and named is not head):
         actual = next((name for name, module in modules.items() if module is head), "unknown")
         raise ConfigError(

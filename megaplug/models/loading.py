@@ -23,16 +23,8 @@ def load_config(arguments: ModelArguments) -> Any:
     """The model's own config, with the extra keys of the `model` block applied."""
     with _opening(arguments, "config") as path:
         config = AutoConfig.from_pretrained(path, trust_remote_code=arguments.trust_remote_code)
-    fields = [*config.to_dict(), *config.attribute_map]
-    for key, value in arguments.extra.items():
-        if key not in fields:
-            known = [*fields, *(field.name for field in dataclasses.fields(arguments))]
-            log.warning(
-                "model.%s is ignored: neither megaplug nor the model's config has such a key. "
-                "The nearest is model.%s.",
-                *(key, nearest(key, known)),
-            )
-            continue
+    for key in _fields(config) & arguments.extra.keys():
+        value = arguments.extra[key]
         current = getattr(config, key)
         if isinstance(current, dict) and isinstance(value, dict):
             value = {**current, **value}
@@ -43,6 +35,17 @@ def load_config(arguments: ModelArguments) -> Any:
         except Exception as error:  # the config's validators raise types of their own
             raise ConfigError(f"model.{key} cannot be {value!r}. {_gist(error)}") from error
     return config
+
+
+def warn_of_unused_keys(arguments: ModelArguments, config: Any) -> None:
+    known = _fields(config) | {field.name for field in dataclasses.fields(arguments)}
+    for key in sorted(arguments.extra.keys() - _fields(config)):
+        log.warning(
+            "model.%s is ignored: neither megaplug nor the model's config has such a key. "
+            "The nearest is model.%s.",
+            key,
+            nearest(key, known),
+        )
 
 
 def load_tokenizer(arguments: ModelArguments, config: Any) -> Any:
@@ -94,12 +97,13 @@ def load_weights(
 
 def optional_file(path: str, name: str) -> str | None:
     """The local path of one of a model's files, or None if the model has no such file."""
-    return cached_file(
+    found: str | None = cached_file(
         path,
         name,
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
     )
+    return found
 
 
 @contextmanager
@@ -131,6 +135,10 @@ def _opening(arguments: ModelArguments, part: str) -> Iterator[str]:
         raise ModelError(
             f"model.model_name_or_path: cannot load the {part} of {path}. {_gist(error)}{advice}"
         ) from error
+
+
+def _fields(config: Any) -> set[str]:
+    return {*config.to_dict(), *config.attribute_map}
 
 
 def _gist(error: Exception) -> str:

@@ -1,0 +1,68 @@
+import shutil
+import subprocess
+import sys
+
+import hydra
+import pytest
+
+from megaplug.app import cli, sizing
+from megaplug.app.preflight import plan_training
+from megaplug.errors import MegaplugError
+from megaplug.reporting.run_folder import RunFolder
+from tests.app.commands import SCRIPTS, run
+
+
+def compose(*overrides):
+    cli.register()
+    with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
+        return cli.to_job(hydra.compose("config", ["+experiment=gateskip", *overrides]))
+
+
+@pytest.mark.parametrize("size", ["cpu", "gpu", "large_gpu"])
+@pytest.mark.parametrize("overrides", [(), ("train.steps=1",), ("train.steps=5000",)])
+def test_the_experiment_reaches_its_budget_at_any_size(monkeypatch, size, overrides):
+    monkeypatch.setattr(sizing, "machine_size", lambda: size)
+    job = compose(*overrides)
+    assert job.gateskip.budget_after(job.train.steps) == 0.8
+    assert job.train.batch_size % 2 == 0
+    assert (job.data.seq_len == 128) == (size == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.steps=many", "train.steps cannot be 'many'"),
+        ("+optim.rate=1", "optim.rate is not a known key"),
+        ("data.train=${nowhere}", "data.train: Interpolation key 'nowhere' not found"),
+        ("model.model_name_or_path=null", "model.model_name_or_path is not set"),
+        ("model.freeze=[model.vision]", "model.freeze holds 'model.vision'"),
+        ("model.chunkloss_plan.apply_module=out", "apply_module cannot be 'out'"),
+        ("model.attn_implementation=native-sparse", "no kernel is registered"),
+        ("gateskip.n_embd=7", "gateskip.n_embd cannot be 7"),
+        ("data.seq_len=300", "data.seq_len cannot be 300"),
+        ("generate.max_new_tokens=300", "generate.max_new_tokens cannot be 300"),
+        ("parallel.nproc=17", "parallel.nproc"),
+        ("data.train=absent.txt", "data.train: no file is found"),
+    ],
+)
+def test_a_wrong_job_stops_before_weights_are_needed(model_path, tmp_path, override, message):
+    folder = shutil.copytree(model_path, tmp_path / "m", ignore=lambda *_: ["model.safetensors"])
+    overrides = (f"model.model_name_or_path={folder}", "data.seq_len=64", override)
+    with pytest.raises(MegaplugError, match=message):
+        plan_training(compose(*overrides), RunFolder(tmp_path))
+
+
+def test_a_wrong_value_is_one_line_without_a_traceback(tmp_path):
+    done = run("train", tmp_path / "run", "+experiment=gateskip", "gateskip.budget_end=1.5")
+    assert done.status == 1
+    assert done.output == (
+        "Error: gateskip.budget_end cannot be 1.5. Allowed: a number, at least 0 and at most 1.\n"
+    )
+
+
+def test_help_does_not_import_torch(tmp_path):
+    command = [sys.executable, "-X", "importtime", SCRIPTS / "train.py", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=True)
+    assert "+experiment=gateskip" in done.stdout
+    assert "hydra" in done.stderr
+    assert "torch" not in done.stderr

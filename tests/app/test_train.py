@@ -1,0 +1,166 @@
+"""The main job, end to end, on a tiny model."""
+
+import importlib.util
+import json
+import math
+
+import pytest
+
+from tests import tiny
+from tests.app.commands import run, wandb_history
+
+TRAINING_ONLY = ("eval.enabled=false", "export.enabled=false", "wandb.mode=disabled")
+
+
+@pytest.fixture(scope="module")
+def job(model_path, tmp_path_factory):
+    text = tmp_path_factory.mktemp("text") / "addresses.jsonl"
+    text.write_text("".join(json.dumps({"text": tiny.address(i)}) + "\n" for i in range(24)))
+    return (
+        "+experiment=gateskip",
+        f"model.model_name_or_path={model_path}",
+        f"data.train={text}",
+        "data.seq_len=64",
+        "train.steps=30",
+        "train.batch_size=8",
+        "optim.lr=3e-3",
+        "gateskip.calibration_rows=63",
+        "eval.max_rows=31",
+    )
+
+
+@pytest.fixture(scope="module")
+def trained(job, tmp_path_factory):
+    return run("train", tmp_path_factory.mktemp("main") / "run", *job).succeeded()
+
+
+def test_the_model_learns_and_keeps_its_budget(trained):
+    summary = trained.summary
+    assert summary["eval/perplexity"] < 0.6 * summary["eval/perplexity_before"]
+    assert summary["gateskip/kept"] == pytest.approx(0.8, abs=0.02)
+    assert trained.series("step") == list(range(1, 31))
+    assert trained.series("gateskip/budget") == pytest.approx(
+        [1 - 0.2 * min(1, step / 12) for step in range(1, 31)]
+    )
+    for step in trained.metrics:
+        assert step["train/loss"] == pytest.approx(
+            step["train/ce"] + step["gateskip/sparsity_loss"]
+        )
+
+
+def test_the_export_is_checked_and_scored_apart(trained):
+    summary = trained.summary
+    installed = importlib.util.find_spec("llama_cpp")
+    assert summary["export/status"] == ("passed" if installed else "unchecked")
+    assert summary["export/perplexity"] != summary["eval/perplexity"]
+    assert summary["export/perplexity"] < summary["eval/perplexity_before"]
+
+
+def test_the_run_says_what_it_is_and_where_its_files_are(trained):
+    assert "Size: 30 steps of 8 rows" in trained.output
+    assert "demonstration" in trained.output
+    assert trained.output.count("there is no GPU") == 1
+    assert not [key for step in trained.metrics for key in step if key.startswith("energy/")]
+    table = trained.output.partition(f"Files in {trained.folder}")[2]
+    for name in ("model/", "model.gguf", "metrics.jsonl", "summary.json", "samples.jsonl"):
+        assert name in table
+        assert (trained.folder / name).exists()
+
+
+def test_wandb_has_the_same_metrics_offline(trained):
+    history = wandb_history(trained.folder)
+    assert [step["_step"] for step in history] == trained.series("step")
+    for key in ("train/loss", "gateskip/sparsity/1.mlp"):
+        assert [step[key] for step in history] == pytest.approx(trained.series(key))
+
+
+def test_two_ranks_give_one_ranks_run(trained, job, tmp_path):
+    two = run("train", tmp_path / "run", *job, "parallel.nproc=2").succeeded()
+    assert "2 ranks" in two.output
+    assert two.output.count("there is no GPU") == 1
+    for key in ("train/loss", "gateskip/kept"):
+        assert two.series(key)[:10] == pytest.approx(trained.series(key)[:10], abs=1e-4)
+    for key in ("eval/perplexity_before", "eval/perplexity", "eval/tokens"):
+        assert two.summary[key] == pytest.approx(trained.summary[key], rel=1e-2)
+
+
+def test_torchruns_ranks_are_used(trained, job, tmp_path):
+    launcher = (
+        *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
+    )
+    done = run(
+        "train", tmp_path / "run", *job, "wandb.mode=disabled", launcher=launcher
+    ).succeeded()
+    assert done.output.count("2 ranks") == 1
+    assert done.series("train/loss")[:5] == pytest.approx(
+        trained.series("train/loss")[:5], abs=1e-4
+    )
+
+
+def test_the_other_commands_repeat_the_runs_results(trained, job, tmp_path):
+    saved = (*job, f"model.model_name_or_path={trained.folder / 'model'}")
+    scored = run("eval", tmp_path / "eval", *saved).succeeded()
+    exported = run("export", tmp_path / "export", *saved, "export.dtype=f16").succeeded()
+    written = run("generate", tmp_path / "generate", *saved).succeeded()
+
+    assert scored.summary["eval/perplexity"] == pytest.approx(trained.summary["eval/perplexity"])
+    assert exported.summary["export/perplexity"] == pytest.approx(
+        trained.summary["export/perplexity"], rel=1e-2
+    )
+    samples = [(done.folder / "samples.jsonl").read_text() for done in (written, trained)]
+    assert samples[0] == samples[1]
+
+
+def test_training_goes_on_from_a_saved_model_with_its_gates(trained, job, tmp_path):
+    saved = f"model.model_name_or_path={trained.folder / 'model'}"
+    again = run("train", tmp_path / "run", *job, saved, "train.steps=2", "wandb.mode=disabled")
+    before = again.succeeded().summary["eval/perplexity_before"]
+    assert before == pytest.approx(trained.summary["eval/perplexity"])
+    assert again.series("gateskip/kept")[0] == pytest.approx(0.8, abs=0.05)
+
+
+def test_an_earlier_runs_results_are_not_overwritten(trained, job):
+    summary = trained.summary
+    again = run("train", trained.folder, *job)
+    assert again.status == 1
+    assert "holds an earlier run's model" in again.output
+    assert trained.summary == summary
+
+
+def test_a_moe_model_trains_with_its_router_loss_and_skips_the_gguf(job, tokenizer, tmp_path):
+    tiny.model("qwen3_moe").save_pretrained(tmp_path / "moe")
+    tokenizer.save_pretrained(tmp_path / "moe")
+    moe = (
+        f"model.model_name_or_path={tmp_path / 'moe'}",
+        "model.loss_cfg.router_aux_loss_coef=0.5",
+    )
+    done = run("train", tmp_path / "run", *job, *moe, "train.steps=3", "wandb.mode=disabled")
+
+    step = done.succeeded().metrics[0]
+    assert step["train/loss"] == pytest.approx(
+        step["train/ce"] + step["gateskip/sparsity_loss"] + 0.5 * step["router/aux_loss"]
+    )
+    assert step["router/aux_loss"] >= 1.9  # perfect balance scores top-k
+    assert done.output.index("no GGUF") < done.output.index("Step 1/3")
+    assert not (done.folder / "model.gguf").exists()
+
+
+def test_a_failed_job_of_a_sweep_spares_the_next(job, tmp_path):
+    sweep = ("-m", *job, *TRAINING_ONLY, "train.steps=5", "optim.lr=1e30,1e-3")
+    done = run("train", tmp_path / "sweep", *sweep)
+    assert done.status == 1
+    assert "Try a lower optim.lr" in done.output
+    assert [path.parent.name for path in done.folder.glob("*/model")] == ["1"]
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_job_runs_both_kernels_and_reads_the_power(job, tmp_path):
+    done = run("train", tmp_path / "run", *job, "parallel.nproc=1", gpu=True).succeeded()
+    compiled = {path.stem for path in (tmp_path / "home").rglob("*.cubin")}
+    assert compiled >= {"cross_entropy_kernel", "sweep_kernel", "pick_kernel"}
+    assert "bf16" in done.output
+    assert all(5 < power_w < 2000 for power_w in done.series("energy/power_w"))
+    assert done.summary["gateskip/kept"] == pytest.approx(0.8, abs=0.02)
+    assert done.summary["eval/perplexity"] < 0.6 * done.summary["eval/perplexity_before"]
+    assert math.isfinite(done.summary["export/perplexity"])

@@ -1,0 +1,51 @@
+import importlib.util
+import logging
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from hypothesis import settings
+
+from tests import tiny
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel's module is imported
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+transformers.logging.disable_progress_bar()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("llama") and not importlib.util.find_spec("llama_cpp"):
+        pytest.skip("needs llama-cpp-python")
+
+
+@pytest.fixture(autouse=True)
+def seeded(caplog):
+    torch.manual_seed(0)
+    caplog.set_level(logging.INFO, logger="megaplug")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny.tokenizer()
+
+
+@pytest.fixture(scope="session")
+def model_path(tmp_path_factory, tokenizer):
+    path = tmp_path_factory.mktemp("models") / "tiny-llama"
+    tiny.model().save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

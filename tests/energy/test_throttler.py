@@ -1,0 +1,79 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megaplug import ThrottleConfig
+from megaplug.energy import PowerPredictor, PredictiveThrottler
+from megaplug.energy.fitting import fit, mean_errors_w
+from megaplug.energy.traces import read_trace
+
+TRACES = Path(__file__).parents[2] / "traces"
+
+
+def forecasting(peak_w, **settings):
+    return PredictiveThrottler(lambda _: torch.tensor([[1.0, peak_w]]), ThrottleConfig(**settings))
+
+
+def test_a_forecast_above_the_limit_gives_their_ratio_from_the_eighth_reading():
+    throttler = forecasting(875)
+    assert [throttler.step(600, 90, 60) for _ in range(9)] == [1] * 7 + [0.8] * 2
+    assert throttler.report() == {"throttles": 2, "max_predicted_w": 875}
+
+
+def test_heat_acts_from_the_first_reading():
+    assert [forecasting(100).step(100, 90, temp_c) for temp_c in (85, 86)] == [1, 0.7]
+
+
+@given(peak_w=st.floats(-100, 5000), temp_c=st.floats(0, 120))
+def test_the_ratio_is_the_lower_request_and_at_least_a_half(peak_w, temp_c):
+    throttler = forecasting(peak_w)
+    ratio = [throttler.step(500, 90, temp_c) for _ in range(8)][-1]
+    expected = max(0.5, min(700 / max(peak_w, 700), 0.7 if temp_c > 85 else 1))
+    assert ratio == pytest.approx(expected)
+
+
+def test_the_predictor_sees_the_last_history_steps_readings():
+    seen = []
+    throttler = PredictiveThrottler(
+        lambda readings: seen.append(readings) or torch.ones(1, 1), ThrottleConfig(history_steps=10)
+    )
+    for power_w in range(15):
+        throttler.step(power_w, 90, 60)
+    assert seen[-1].tolist() == [[[power_w, 90, 60] for power_w in range(5, 15)]]
+
+
+def test_a_saving_is_reported_only_once_measured_and_may_be_negative():
+    throttler = forecasting(100)
+    throttler.record_work(100, 1000, slowed=False)
+    assert "energy_saved_pct" not in throttler.report()
+    throttler.record_work(120, 1000, slowed=True)
+    assert throttler.report()["energy_saved_pct"] == pytest.approx(-10)
+
+
+@pytest.mark.parametrize("horizon", [1, 10, 50])
+def test_the_shipped_predictor_serves_any_allowed_horizon(horizon):
+    predictor = PowerPredictor.pretrained(ThrottleConfig(horizon_steps=horizon))
+    assert predictor(torch.ones(2, 9, 3)).shape == (2, horizon)
+
+
+@pytest.mark.parametrize(("limit_w", "throttles"), [(550, True), (750, False)])
+def test_the_shipped_predictor_throttles_steady_work_only_above_the_limit(limit_w, throttles):
+    throttler = PredictiveThrottler(
+        PowerPredictor.pretrained(), ThrottleConfig(power_limit_w=limit_w)
+    )
+    assert ([throttler.step(680, 100, 60) for _ in range(64)][-1] < 1) == throttles
+
+
+def test_the_shipped_predictor_has_learned_its_traces():
+    trace = read_trace(TRACES / "h100_cycles.csv")
+    ours_w, repeated_w = mean_errors_w(PowerPredictor.pretrained(), trace, ThrottleConfig())
+    assert ours_w < 0.7 * repeated_w
+
+
+def test_fitting_beats_repeating_the_last_reading_on_a_part_not_seen():
+    trace = read_trace(TRACES / "h100_cycles.csv")
+    ours_w, repeated_w = mean_errors_w(fit([trace[:800]], steps=60), trace[800:], ThrottleConfig())
+    assert ours_w < repeated_w

@@ -1,0 +1,148 @@
+import re
+import sys
+import types
+
+import gguf
+import pytest
+import torch
+from tokenizers import normalizers, pre_tokenizers
+
+from megaplug import GateSkipConfig, attach
+from megaplug.export.folding import fold_gates
+from megaplug.export.llama_check import check_in_llama_cpp
+from megaplug.export.writer import obstacle, write_gguf
+from tests import tiny
+
+TOKENS = tiny.tokens(1, 48)[0].tolist()
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+def test_folding_constant_gates_is_exact():
+    model = tiny.model()
+    gates = attach(model, gateskip=GateSkipConfig()).gates
+    gates.weight.data.zero_()
+    gates.means.copy_(gates.bias.data.normal_().sigmoid())
+    expected = model(tiny.tokens()).logits
+    fold_gates(model)
+    torch.testing.assert_close(model(tiny.tokens()).logits, expected, atol=1e-4, rtol=1e-4)
+    assert model.state_dict().keys() == tiny.model().state_dict().keys()
+
+
+def test_the_file_holds_the_model_as_k2_horizon(path, tokenizer):
+    write_gguf(model := tiny.model(), tokenizer, "tiny", "q8_0", path)
+    reader = gguf.GGUFReader(path)
+    fields = {name: field.contents() for name, field in reader.fields.items()}
+    tensors = {tensor.name: tensor for tensor in reader.tensors}
+
+    assert (fields["general.architecture"], fields["general.name"]) == ("k2-horizon", "tiny")
+    assert fields["tokenizer.ggml.pre"] == "smollm"
+    assert fields["tokenizer.ggml.token_type"] == [3] + [1] * 499 + [5] * 12
+    assert len(tensors) == 2 + 3 * 9  # tied, so no output
+    assert tensors["blk.0.attn_norm.weight"].tensor_type == gguf.GGMLQuantizationType.F32
+    stored = tensors["blk.2.attn_q.weight"]
+    query = torch.from_numpy(gguf.dequantize(stored.data, stored.tensor_type))
+    assert torch.equal(query, model.model.layers[2].self_attn.q_proj.weight)
+    original = tiny.model().model.layers[2].self_attn.q_proj.weight
+    torch.testing.assert_close(query, original, atol=3e-3, rtol=0)
+
+
+@pytest.mark.llama
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        ("llama", {}),
+        ("llama", {"tie_word_embeddings": False, "head_dim": 32}),
+        ("llama", {"rope_parameters": YARN}),
+        ("llama", {"rope_parameters": {**YARN, "beta_fast": 8.0, "beta_slow": 2.0}}),
+        ("mistral", {}),
+    ],
+    ids=["tied", "untied, wide heads", "yarn", "yarn with betas", "mistral"],
+)
+def test_llama_cpp_reproduces_the_logits(path, tokenizer, kind, shape):
+    write_gguf(tiny.model(kind, **shape), tokenizer, "tiny", "f32", path)
+    verdict = check_in_llama_cpp(path, tiny.model(kind, **shape), tokenizer, TOKENS, "f32")
+    assert verdict.status == "passed", verdict
+    assert verdict.figures["export/max_logit_error"] < 1e-4
+
+
+@pytest.mark.llama
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "q8_0", "q4_0"])
+def test_each_dtype_passes_its_check_and_a_different_model_fails_it(path, tokenizer, dtype):
+    write_gguf(model := tiny.model(intermediate_size=80), tokenizer, "tiny", dtype, path)
+    assert check_in_llama_cpp(path, model, tokenizer, TOKENS, dtype).status == "passed"
+    model.model.layers[1].mlp.down_proj.weight.data.mul_(0.25)
+    assert check_in_llama_cpp(path, model, tokenizer, TOKENS, dtype).status == "failed"
+
+
+@pytest.mark.llama
+@pytest.mark.parametrize("splitting", ["gpt-2", "smollm", "llama-bpe"])
+def test_llama_cpp_splits_text_as_the_tokenizer_does(path, splitting):
+    import llama_cpp
+
+    tokenizer = tiny.tokenizer(splitting)
+    write_gguf(tiny.model(), tokenizer, "tiny", "f32", path)
+    assert check_in_llama_cpp(path, tiny.model(), tokenizer, TOKENS, "f32").status == "passed"
+    runtime = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+    assert runtime.tokenize(tiny.address(3).encode()) == tokenizer.encode(tiny.address(3))
+
+
+@pytest.mark.llama
+def test_another_tokenizer_or_a_cut_file_fails_the_check(path, tokenizer):
+    write_gguf(tiny.model(), tiny.tokenizer("gpt-2"), "tiny", "f32", path)
+    assert "other tokens" in check_in_llama_cpp(path, tiny.model(), tokenizer, TOKENS, "f32").detail
+    path.write_bytes(path.read_bytes()[:-9000])
+    assert check_in_llama_cpp(path, tiny.model(), tokenizer, TOKENS, "f32").status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("runtime", "reason"),
+    [(None, "not installed"), (types.SimpleNamespace(__version__="0.3.9"), "too old.*0.3.38")],
+)
+def test_without_a_runtime_that_can_the_file_is_unchecked(path, monkeypatch, runtime, reason):
+    monkeypatch.setitem(sys.modules, "llama_cpp", runtime)
+    verdict = check_in_llama_cpp(path, None, None, TOKENS, "f32")
+    assert verdict.status == "unchecked"
+    assert re.search(reason, verdict.detail)
+
+
+LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "reason"),
+    [
+        ("gpt2", {}, "not gpt2"),
+        ("llama", {"attention_bias": True}, "biases"),
+        ("llama", {"hidden_act": "gelu"}, "not gelu"),
+        ("mistral", {"sliding_window": 16}, "sliding window"),
+        ("llama", {"rope_parameters": LLAMA3}, "not llama3 scaling"),
+        ("llama", {"rope_parameters": {**YARN, "attention_factor": 2.0}}, "attention_factor"),
+        ("llama", {"vocab_size": 100}, "no row"),
+    ],
+)
+def test_what_llama_cpp_would_compute_differently_is_refused(tokenizer, kind, shape, reason):
+    assert reason in obstacle(tiny.config(kind, **shape), tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "reason"),
+    [
+        ("pre_tokenizer", pre_tokenizers.Metaspace(), "not a byte-level BPE"),
+        ("pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True), "splits text"),
+        ("normalizer", normalizers.Lowercase(), "normalises"),
+    ],
+)
+def test_a_tokenizer_that_cannot_be_written_is_refused(part, value, reason):
+    tokenizer = tiny.tokenizer()
+    setattr(tokenizer.backend_tokenizer, part, value)
+    assert reason in obstacle(tiny.config(), tokenizer)

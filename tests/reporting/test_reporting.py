@@ -1,0 +1,74 @@
+import io
+import json
+import sys
+import types
+
+import pytest
+from rich.console import Console
+
+from megaplug.config import WandbConfig
+from megaplug.reporting import console
+from megaplug.reporting.run_folder import RunFolder
+from megaplug.reporting.wandb_view import WandbView
+
+
+def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(monkeypatch):
+    screen = io.StringIO()
+    terminal = Console(file=screen, force_terminal=True, width=80, _environ={})
+    monkeypatch.setattr(console, "console", terminal)
+    bar = console.ProgressBar(2)
+    for step in (1, 2):
+        bar.update({"step": step, "train/loss": 3.25, "train/tokens_per_s": 12345})
+    bar.close()
+    assert "━" in screen.getvalue()
+    assert "2/2  loss 3.250  12,345 tokens/s  0:00:00 left" in screen.getvalue()
+
+
+def test_generated_text_stays_text_on_the_console(tmp_path, capsys):
+    with console.logging_to(tmp_path / "run.log"):
+        console.log.info("%s", "[/red] :smile: \x1b[2J")
+    assert capsys.readouterr().out == "[/red] :smile: \\x1b[2J\n"
+
+
+def test_figures_that_are_not_finite_are_still_json(tmp_path):
+    RunFolder(tmp_path).write_summary({"eval/perplexity": float("inf")})
+    content = json.loads((tmp_path / "summary.json").read_text(), parse_constant=pytest.fail)
+    assert content == {"format_version": 1, "eval/perplexity": None}
+
+
+def mock_wandb(monkeypatch, logged_in, log=None):
+    started = {}
+    run = types.SimpleNamespace(url="url", log=log, finish=lambda **end: started.update(end))
+    module = types.SimpleNamespace(
+        Settings=dict,
+        setup=lambda _: None,
+        login=lambda prompt, verify: pytest.fail("prompted") if prompt else logged_in,
+        init=lambda **arguments: started.update(arguments) or run,
+    )
+    monkeypatch.setitem(sys.modules, "wandb", module)
+    return started
+
+
+@pytest.mark.parametrize(
+    ("mode", "logged_in", "expected"),
+    [
+        ("auto", True, "online"),
+        ("auto", False, "offline"),
+        ("online", False, "offline"),
+        ("offline", True, "offline"),
+        ("disabled", True, None),
+    ],
+)
+def test_wandb_goes_online_only_with_a_login(monkeypatch, tmp_path, mode, logged_in, expected):
+    started = mock_wandb(monkeypatch, logged_in)
+    WandbView(WandbConfig(mode), "name", {}, tmp_path)
+    assert started.get("mode") == expected
+
+
+def test_a_failure_of_wandb_warns_once_and_spares_the_run(monkeypatch, tmp_path, caplog):
+    started = mock_wandb(monkeypatch, False, log=lambda *_, **__: 1 / 0)
+    view = WandbView(WandbConfig(), "name", {}, tmp_path)
+    view.log({"step": 1})
+    view.log({"step": 2})
+    assert caplog.text.count("W&B has failed") == 1
+    assert started["exit_code"] == 1

@@ -1,0 +1,135 @@
+import itertools
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
+from megaplug.config import OptimConfig
+from megaplug.errors import TrainingError
+from megaplug.training.callbacks import Callback
+from megaplug.training.callbacks.gate_statistics import GateStatistics
+from megaplug.training.loop import train
+from megaplug.training.optimizer import lr_share
+from megaplug.training.sharding import shard
+from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+
+def sharded(gateskip=None, dtype=torch.float32, model=None):
+    model = model or tiny.model()
+    loss = LossArguments("per_token_loss")
+    handle = attach(model, gateskip=gateskip, chunk_loss=ChunkLossPlanConfig(), loss=loss)
+    shard(model, torch.device("cpu"), dtype)
+    return model, handle
+
+
+def run(model, handle, micro_batches, steps, config=None, callbacks=()):
+    logged = []
+    batches = itertools.repeat(micro_batches)
+    train(model, handle, batches, steps, config or OptimConfig(), callbacks, logged.append)
+    return logged
+
+
+def weights(model):
+    return {name: p.full_tensor().detach().clone() for name, p in model.named_parameters()}
+
+
+def test_the_loop_equals_a_plain_pytorch_one():
+    batch = tiny.batch([12, 3, 7, 9])
+    config = OptimConfig(lr=1e-2, weight_decay=0.1, max_grad_norm=0.5, schedule="linear")
+    stock = tiny.model().train()
+    groups = [
+        {"params": [p for p in stock.parameters() if p.ndim == 2], "weight_decay": 0.1},
+        {"params": [p for p in stock.parameters() if p.ndim == 1], "weight_decay": 0},
+    ]
+    optimizer, expected = torch.optim.AdamW(groups, betas=(0.9, 0.95)), []
+    for lr in (1e-2, 7e-3, 4e-3, 1e-3):
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        (loss := stock(**batch).loss).backward()
+        expected += [
+            lr,
+            loss.item(),
+            torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.5).item(),
+        ]
+        optimizer.step()
+        optimizer.zero_grad()
+
+    halves = [{name: value[i : i + 2] for name, value in batch.items()} for i in (0, 2)]
+    logged = run(*sharded(), halves, 4, config)
+
+    ours = [m[key] for m in logged for key in ("train/lr", "train/loss", "train/grad_norm")]
+    assert ours == pytest.approx(expected, rel=1e-3)
+
+
+def test_cosine_schedule_warms_up_and_ends_at_its_floor():
+    shares = [lr_share(OptimConfig(warmup_steps=2), step, 6) for step in (1, 2, 4, 6)]
+    assert shares == pytest.approx([0.5, 1, 0.55, 0.1])
+
+
+def test_gates_have_their_own_rate_and_a_frozen_backbone_stays():
+    model, handle = sharded(GateSkipConfig(), model=tiny.model().requires_grad_(False))
+    before = weights(model)
+    run(model, handle, [tiny.batch([9])], 1, OptimConfig(lr=0.5, gate_lr=0.01))
+    moved = {name: float((p - before[name]).abs().max()) for name, p in weights(model).items()}
+    assert {name: size for name, size in moved.items() if size} == pytest.approx(
+        {"gateskip.weight": 0.01, "gateskip.bias": 0.01}, rel=1e-2
+    )
+
+
+def test_in_bf16_the_gates_stay_fp32_and_meet_the_budget():
+    config = GateSkipConfig(mask_in_training=True, budget_warmup_steps=2, budget_end=0.7)
+    model, handle = sharded(config, torch.bfloat16)
+    dtypes = {}
+    for name, module in {"gates": handle.gates, "mlp": model.model.layers[0].mlp}.items():
+        module.register_forward_hook(lambda _, __, out, n=name: dtypes.update({n: out[0].dtype}))
+    callbacks = [GateStatistics(handle.gates)]
+
+    logged = run(model, handle, [tiny.batch([64] * 4)], 4, OptimConfig(gate_lr=1e-5), callbacks)
+
+    assert dtypes == {"gates": torch.float32, "mlp": torch.bfloat16}
+    assert [m["gateskip/budget"] for m in logged] == pytest.approx([0.85, 0.7, 0.7, 0.7])
+    assert [m["gateskip/kept"] for m in logged] == pytest.approx([1, 0.85, 0.7, 0.7], abs=0.04)
+    costs = {"attention": 2 * 64, "mlp": 3 * 96}
+    skipped = sum(
+        logged[-1][f"gateskip/sparsity/{layer}.{role}"] * cost
+        for layer in range(3)
+        for role, cost in costs.items()
+    )
+    assert skipped / (3 * sum(costs.values())) == pytest.approx(
+        logged[-1]["gateskip/sparsity"], abs=1e-5
+    )
+
+
+def test_gates_cast_by_a_users_own_sharding_are_refused():
+    model = tiny.model()
+    attach(model, gateskip=GateSkipConfig())
+    policy = MixedPrecisionPolicy(torch.bfloat16)
+    fully_shard(model, mesh=init_device_mesh("cpu", (1,)), mp_policy=policy)
+    with pytest.raises(TrainingError, match=r"fully_shard\(handle.gates\)"):
+        model(tiny.tokens())
+
+
+def test_a_step_without_targets_is_reported_and_leaves_the_weights():
+    model, handle = sharded(GateSkipConfig())
+    before, batch = weights(model), tiny.batch([5])
+    batch["labels"][:] = -100
+    assert run(model, handle, [batch], 1, OptimConfig(weight_decay=0.1))[0]["train/tokens"] == 0
+    torch.testing.assert_close(weights(model), before, atol=0, rtol=0)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_closes_callbacks():
+    closed = []
+
+    class Closing(Callback):
+        def close(self):
+            closed.append(True)
+
+    model = tiny.model()
+    model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(TrainingError, match="At step 1 the loss is nan"):
+        run(*sharded(model=model), [tiny.batch([5])], 3, callbacks=[Closing()])
+    assert closed == [True]

@@ -1,0 +1,93 @@
+import time
+
+import pytest
+import torch
+
+from megaplug import ThrottleConfig
+from megaplug.energy import telemetry
+from megaplug.energy.telemetry import Reading
+from megaplug.energy.traces import read_trace
+from megaplug.errors import TelemetryError
+from megaplug.training.callbacks import Step
+from megaplug.training.callbacks.power import PowerMonitor
+
+CPU = torch.device("cpu")
+
+
+class MockSensor:
+    def __init__(self):
+        self.energy_j, self.reads, self.lost, self.closed = 1000.0, 0, False, False
+
+    def read(self):
+        self.reads += 1
+        if self.lost:
+            raise TelemetryError("GPU is lost")
+        return Reading(self.reads / 10, 650.0, 100.0, 60.0, self.energy_j)
+
+    def close(self):
+        self.closed = True
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@pytest.fixture(autouse=True)
+def fast_polling(monkeypatch):
+    monkeypatch.setattr(telemetry, "PERIOD_S", 0.001)
+
+
+def run(cfg, trace=None):
+    """Three steps of 1,000 tokens and 20 J each."""
+    sensor, steps = MockSensor(), []
+    monitor = PowerMonitor(cfg, CPU, trace, lambda _: sensor)
+    monitor.on_train_start()
+    for number in (1, 2, 3):
+        sensor.energy_j += 20
+        wait_for(lambda reads=sensor.reads: sensor.reads > reads + 10)
+        steps.append(monitor.on_step_end(Step(number, 1000, 0.05)))
+    figures = monitor.on_train_end()
+    monitor.close()
+    assert sensor.closed
+    return steps, figures
+
+
+def test_watts_and_joules_come_from_the_sensor(tmp_path):
+    steps, figures = run(ThrottleConfig(), tmp_path / "power.csv")
+    assert [step["energy/power_w"] for step in steps] == [650] * 3
+    assert [step["energy/joules_per_token"] for step in steps] == [0.02] * 3
+    assert steps[-1]["throttle/predicted_w"] == pytest.approx(650, abs=50)
+    assert figures["energy/kwh"] == pytest.approx(60 / 3.6e6)
+    assert read_trace(tmp_path / "power.csv")[0].tolist() == [650, 100, 60]
+
+
+@pytest.mark.parametrize("actuator", ["observe", "pace"])
+def test_only_the_pace_actuator_acts_on_a_request(actuator):
+    steps, figures = run(ThrottleConfig(power_limit_w=500, actuator=actuator))
+    assert steps[-1]["throttle/ratio"] < 0.9
+    assert figures["throttle/throttles"] > 0
+    assert (steps[-1].get("throttle/pause_s", 0) > 0) == (actuator == "pace")
+    assert "throttle/energy_saved_pct" not in figures
+
+
+def test_without_a_gpu_it_says_so_once_and_invents_nothing(tmp_path, caplog):
+    monitor = PowerMonitor(ThrottleConfig(actuator="pace"), CPU, tmp_path / "power.csv")
+    monitor.on_train_start()
+    assert [monitor.on_step_end(Step(n, 10, 1)) for n in (1, 2)] == [{}, {}]
+    assert monitor.on_train_end() == {}
+    monitor.close()
+    assert caplog.messages == ["Power is not measured and the throttler is off: there is no GPU."]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_lost_gpu_ends_the_readings_and_not_the_run(caplog):
+    sensor = MockSensor()
+    monitor = PowerMonitor(ThrottleConfig(), CPU, None, lambda _: sensor)
+    monitor.on_train_start()
+    sensor.lost = True
+    wait_for(lambda: monitor.on_step_end(Step(1, 10, 1)) == {})
+    monitor.close()
+    assert caplog.text.count("Power readings have stopped") == 1
