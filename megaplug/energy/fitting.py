@@ -13,7 +13,7 @@ from megaplug.errors import DataError
 BATCH = 32
 
 
-def fit(traces: Sequence[Tensor], steps: int = 600, seed: int = 0) -> PowerPredictor:
+def fit(traces: Sequence[Tensor], steps: int = 300, seed: int = 0) -> PowerPredictor:
     """A predictor of the longest horizon, from (time, 3) traces."""
     cfg = ThrottleConfig(horizon_steps=LONGEST_HORIZON)
     windows = torch.cat([_windows(trace, cfg) for trace in traces])

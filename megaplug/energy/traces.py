@@ -18,7 +18,7 @@ class TraceWriter:
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("w", newline="", buffering=1, encoding="utf-8")
-        self._rows = csv.writer(self._file)
+        self._rows = csv.writer(self._file, lineterminator="\n")
         self._rows.writerow(["time_s", *INPUT_COLUMNS, "energy_j"])
         self._first: Reading | None = None
 
