@@ -10,6 +10,8 @@ defaults:
   - override hydra/hydra_logging: none
 
 hydra:
+  # run.json has the config. Hydra would write its own copy even into a folder that is then refused.
+  output_subdir: null
   help:
     template: |
       megaplug: fine-tune a language model that learns which tokens may skip which branches.

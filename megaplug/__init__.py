@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from megaplug.attachment import attach
     from megaplug.kernels.sampler import sample
     from megaplug.losses.chunked import linear_cross_entropy
-    from megaplug.model_folder import load
+    from megaplug.model_folder import load, save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "linear_cross_entropy",
     "load",
     "sample",
+    "save",
 ]
 
 # These need torch, which takes seconds to import. `--help` and config errors do not wait for it.
@@ -38,6 +39,7 @@ _LAZY = {
     "linear_cross_entropy": "megaplug.losses.chunked",
     "load": "megaplug.model_folder",
     "sample": "megaplug.kernels.sampler",
+    "save": "megaplug.model_folder",
 }
 
 

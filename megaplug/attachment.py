@@ -12,17 +12,19 @@ from torch import Tensor
 
 from megaplug.config import ChunkLossPlanConfig, GateSkipConfig, LossArguments
 from megaplug.errors import ModelError
-from megaplug.gateskip.gates import Gates, gates_of, install_gates
+from megaplug.gateskip.calibration import calibrate
+from megaplug.gateskip.gates import gates_of, install_gates
 from megaplug.losses.normalisation import StepSize
 from megaplug.objective import Objective
 
 
 class Attachment:
-    """What `attach` returns: the gates, and the two calls that frame a training step."""
+    """What `attach` returns: the gates, and the calls that a training loop makes."""
 
-    def __init__(self, objective: Objective, gates: Gates | None) -> None:
-        self.gates = gates
+    def __init__(self, model: Any, objective: Objective) -> None:
+        self.gates = objective.gates
         self.steps_done = 0
+        self._model = model
         self._objective = objective
 
     def begin_step(self, micro_batches: Sequence[Mapping[str, Tensor]]) -> None:
@@ -43,6 +45,13 @@ class Attachment:
         budget = 1.0 if self.gates is None else self.gates.budget
         return {**self._objective.end_step(), "gateskip/budget": budget}
 
+    def calibrate(self, batches: Sequence[Mapping[str, Tensor]]) -> float:
+        """Sets the threshold so that the budget is kept on these batches; returns the share kept.
+
+        A step's threshold lags the weights by a step, so call this before saving, on every rank.
+        """
+        return 1.0 if self.gates is None else calibrate(self._model, self.gates, batches)
+
 
 def attach(
     model: Any,
@@ -58,7 +67,8 @@ def attach(
     returns logits as before, through the gates.
 
     Args:
-        gateskip: adds gates. A model from `megaplug.load` keeps the ones that it has.
+        gateskip: adds gates. A model from `megaplug.load` keeps the ones that it has, and
+            without this argument stays at its saved budget.
         chunk_loss: computes the head and cross-entropy in chunks of tokens.
         loss: how the cross-entropy is normalised, and the weight of the router term.
     """
@@ -70,4 +80,4 @@ def attach(
         install_gates(model, gateskip)
     objective.gates = gates_of(model)
     model.forward = objective
-    return Attachment(objective, objective.gates)
+    return Attachment(model, objective)

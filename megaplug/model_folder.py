@@ -24,6 +24,13 @@ MANIFEST = "megaplug.json"
 GATE_WEIGHTS = "gateskip.safetensors"
 
 
+@dataclasses.dataclass(frozen=True)
+class SavedGates:
+    budget: float
+    branches: list[str]
+    config: GateSkipConfig  # its schedule stays at `budget`
+
+
 def load(
     folder: str | os.PathLike[str],
     *,
@@ -41,18 +48,22 @@ def load(
     return model
 
 
-def save(model: Any, tokenizer: Any, folder: Path) -> None:
-    """Writes a model, sharded or not. Every rank must call it, and rank 0 writes."""
+def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
+    """Writes a model and its gates to a new folder. Every rank must call it, and rank 0 writes."""
     weights = _whole_weights(model)
     if ranks.rank() != 0:
         return
+    folder = Path(folder).absolute()
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise ModelError(f"{folder} exists already. Save to a new or empty folder.")
     prefix = f"{ATTRIBUTE}."
     gate_names = [name for name in weights if name.startswith(prefix)]
     gate_weights = {name.removeprefix(prefix): weights.pop(name) for name in gate_names}
     manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "gateskip": None}
     with publishing(folder) as draft:
         model.save_pretrained(draft, state_dict=weights)
-        tokenizer.save_pretrained(draft)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(draft)
         if (gates := gates_of(model)) is not None:
             save_file(gate_weights, draft / GATE_WEIGHTS)
             manifest["gateskip"] = {
@@ -63,7 +74,7 @@ def save(model: Any, tokenizer: Any, folder: Path) -> None:
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
 
-def saved_gates(arguments: ModelArguments) -> dict[str, Any] | None:
+def saved_gates(arguments: ModelArguments) -> SavedGates | None:
     """What a model's manifest says of its gates, or None if it has none."""
     path = str(arguments.model_name_or_path)
     manifest_path = optional_file(path, MANIFEST)
@@ -78,24 +89,31 @@ def saved_gates(arguments: ModelArguments) -> dict[str, Any] | None:
                 f"{manifest_path} has format version {manifest['format_version']}, and this "
                 f"release reads up to {FORMAT_VERSION}. Upgrade megaplug."
             )
-        described: dict[str, Any] | None = manifest["gateskip"]
-    except (ValueError, KeyError, TypeError) as error:
+        if (described := manifest["gateskip"]) is None:
+            return None
+        # Training options that a later release adds play no part in what the model computes.
+        known = {field.name for field in dataclasses.fields(GateSkipConfig)}
+        options = {key: value for key, value in described["config"].items() if key in known}
+        held = dict.fromkeys(("budget_start", "budget_end"), described["budget"])
+        config = GateSkipConfig.from_mapping(options | held)
+        return SavedGates(config.budget_end, list(described["branches"]), config)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{manifest_path} is damaged: {error!r}") from error
-    return described
 
 
 def restore_gates(model: Any, arguments: ModelArguments) -> None:
     """Installs the gates that were saved with a model, if any were."""
-    if (described := saved_gates(arguments)) is None:
+    if (saved := saved_gates(arguments)) is None:
         return
     path = str(arguments.model_name_or_path)
     if (weights_path := optional_file(path, GATE_WEIGHTS)) is None:
         raise ModelError(f"{path} was saved with gates, but its {GATE_WEIGHTS} is missing.")
+    gates = install_gates(model, saved.config)
+    if gates.names != saved.branches:
+        raise ModelError(f"The gates in {path} were saved for other branches than this model's.")
     try:
-        gates = install_gates(model, GateSkipConfig.from_mapping(described["config"]))
         gates.load_state_dict(load_file(weights_path))
-        gates.budget = float(described["budget"])
-    except (SafetensorError, RuntimeError, KeyError, TypeError) as error:
+    except (SafetensorError, RuntimeError) as error:
         raise ModelError(f"The gates in {path} are damaged or not this model's: {error}") from error
 
 

@@ -41,17 +41,16 @@ class Objective:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = named_arguments(self.model_forward, args, kwargs)
-        labels = inputs.pop("labels", None)
-        if labels is None:
+        if inputs.get("labels") is None:
             return self.model_forward(*args, **kwargs)
+        targets, tokens = normalisation.targets_of(inputs), normalisation.real_tokens(inputs)
+        del inputs["labels"]
+        inputs.pop("shift_labels", None)
         as_tuple = inputs.pop("return_dict", None) is False
         items = inputs.pop("num_items_in_batch", None)
-        targets = inputs.pop("shift_labels", None)
-        targets = normalisation.shifted(labels) if targets is None else targets
         if self.router_coef:
             inputs["output_router_logits"] = True
 
-        tokens = normalisation.real_tokens(labels, inputs.get("attention_mask"))
         scales = normalisation.scales(self.loss_type, targets, tokens, self.step, items)
         output, cross_entropy = self._cross_entropy(inputs, targets, scales.token_weights)
         cross_entropy = cross_entropy * scales.cross_entropy
@@ -59,7 +58,7 @@ class Objective:
         if self.gates is not None:
             sparsity = self.gates.sparsity_loss() * scales.sparsity
             loss = loss + self.gates.config.sparsity_lambda * sparsity
-        if self.router_coef and _has_tokens(inputs):
+        if self.router_coef and tokens > 0:  # transformers' balance loss is NaN for padding alone
             router = _router_loss(output) * scales.router
             loss = loss + self.router_coef * router
 
@@ -118,12 +117,6 @@ def _router_coefficient(config: Any, loss: LossArguments) -> float:
     if loss.loss_type == "raw" and not loss.router_aux_loss_coef and config.output_router_logits:
         return float(getattr(config, "router_aux_loss_coef", 0.0))  # part of the model's own loss
     return loss.router_aux_loss_coef
-
-
-def _has_tokens(inputs: dict[str, Any]) -> bool:
-    """transformers' balance loss is NaN for a batch of nothing but padding."""
-    mask = inputs.get("attention_mask")
-    return mask is None or bool(mask.any())
 
 
 def _router_loss(output: Any) -> Tensor:

@@ -1,10 +1,12 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from megaplug import GateSkipConfig, attach, load, model_folder
+from megaplug import GateSkipConfig, attach, load, save
 from megaplug.errors import ModelError
 from megaplug.training.sharding import shard
 from tests import tiny
@@ -17,7 +19,7 @@ def save_gated(path, tokenizer, kind="llama", sharded=False):
     expected = model(tiny.tokens()).logits
     if sharded:
         shard(model, torch.device("cpu"), torch.float32)
-    model_folder.save(model, tokenizer, path)
+    save(model, path, tokenizer=tokenizer)
     return expected
 
 
@@ -49,8 +51,48 @@ def test_a_folder_without_gates_loads_without(model_path):
 def test_attach_keeps_loaded_gates(tmp_path, tokenizer):
     expected = save_gated(tmp_path / "model", tokenizer)
     model = load(tmp_path / "model")
-    assert attach(model).gates is model.gateskip
+    handle = attach(model)
+    assert handle.gates is model.gateskip
     torch.testing.assert_close(model(tiny.tokens()).logits, expected)
+
+
+def test_a_loaded_model_trains_on_at_its_saved_budget(tmp_path):
+    model = tiny.model()
+    handle = attach(model, gateskip=GateSkipConfig(budget_warmup_steps=4, budget_end=0.6))
+    for _ in range(2):
+        handle.end_step()
+    save(model, tmp_path / "model")
+    assert attach(load(tmp_path / "model")).end_step()["gateskip/budget"] == pytest.approx(0.8)
+
+
+def test_a_folder_of_format_1_gives_the_logits_that_it_gave_when_written():
+    formats = Path(__file__).parent / "formats"
+    recorded = load_file(formats / "model-1-outputs.safetensors")
+    logits = load(formats / "model-1")(recorded["input_ids"]).logits
+    torch.testing.assert_close(logits, recorded["logits"], atol=1e-4, rtol=1e-4)
+
+
+def test_gates_written_by_save_pretrained_are_not_dropped_silently(tmp_path):
+    model = tiny.model()
+    attach(model, gateskip=GateSkipConfig())
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=r"megaplug\.save"):
+        load(tmp_path)
+
+
+def test_a_missing_weight_is_not_made_up(tmp_path):
+    save(tiny.model(), tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["model.layers.1.mlp.up_proj.weight"]
+    save_file({name: w.clone() for name, w in weights.items()}, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=r"lacks 1 .*layers\.1\.mlp\.up_proj"):
+        load(tmp_path)
+
+
+def test_saving_never_replaces_a_folder(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(ModelError, match="exists already"):
+        save(tiny.model(), tmp_path)
 
 
 @pytest.mark.parametrize("name", ["gateskip.safetensors", "megaplug.json", "model.safetensors"])
@@ -76,5 +118,5 @@ def test_a_failed_save_leaves_nothing(tmp_path):
             raise OSError("No space left on device")
 
     with pytest.raises(OSError, match="No space"):
-        model_folder.save(tiny.model(), FullDisk(), tmp_path / "model")
+        save(tiny.model(), tmp_path / "model", tokenizer=FullDisk())
     assert list(tmp_path.iterdir()) == []

@@ -87,6 +87,23 @@ def test_a_step_without_targets_gives_zero(loss_type, plan):
     assert not any(gradient.any() for gradient in tiny.gradients(model).values())
 
 
+def test_labels_shifted_by_the_caller_are_counted_as_given():
+    model, batch = tiny.model(), tiny.batch([9, 9])
+    batch["shift_labels"] = batch["labels"].roll(-1, 1).masked_fill(torch.arange(9) > 3, -100)
+    handle = attach(model, loss=LossArguments("per_token_loss"))
+    expected = tiny.model()(**batch).loss.item()
+    assert run_step(model, handle, [batch])["train/loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_packed_documents_give_the_loss_of_separate_ones():
+    model, apart = tiny.model(), tiny.batch([3, 5])
+    ids = apart["input_ids"][apart["attention_mask"].bool()][None]
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
+    attach(model, gateskip=GateSkipConfig(), chunk_loss=CHUNKS).gates.threshold.fill_(3)
+    packed = model(ids, labels=ids, position_ids=positions, use_cache=False)
+    torch.testing.assert_close(packed.loss, model(**apart).loss)
+
+
 def test_num_items_in_batch_means_what_it_does_to_transformers():
     stock, ours, batch = tiny.model(), tiny.model(), tiny.batch([9, 4])
     attach(ours, chunk_loss=CHUNKS)

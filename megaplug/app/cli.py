@@ -1,8 +1,8 @@
 """The way in from a command line. This is the only module that imports Hydra."""
 
 import dataclasses
-import importlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -47,18 +48,42 @@ def to_job(composed: DictConfig) -> JobConfig:
     return job
 
 
+def admit_unknown_keys(arguments: list[str]) -> list[str]:
+    """Marks `block.key=value` as an addition where the schema lacks the key.
+
+    Hydra would only advise adding a plus sign. This way a model's own config key just works, and a
+    misspelt key gets our message, which names the nearest.
+    """
+    schema = dataclasses.asdict(JobConfig())
+
+    def unknown(argument: str) -> bool:
+        match = re.match(r"(\w+)((?:\.\w+)+)=", argument)
+        if match is None or match[1] == "hydra":
+            return False
+        node: Any = schema
+        for part in (match[1] + match[2]).split("."):
+            if not isinstance(node, dict) or part not in node:
+                return True
+            node = node[part]
+        return False
+
+    return [f"++{argument}" if unknown(argument) else argument for argument in arguments]
+
+
 def main(command: str) -> None:
     """Runs `train`, `eval`, `generate` or `export` with the overrides on the command line."""
     register()
+    sys.argv[1:] = admit_unknown_keys(sys.argv[1:])
     failures = []
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
     def run(composed: DictConfig) -> None:
         try:
             job = to_job(composed)
-            folder = Path(HydraConfig.get().runtime.output_dir)
-            module = "train" if command == "train" else "saved_model"
-            importlib.import_module(f"megaplug.app.{module}").COMMANDS[command](job, folder)
+            settings = HydraConfig.get()
+            _start(
+                command, job, Path(settings.runtime.output_dir), settings.mode == RunMode.MULTIRUN
+            )
         except MegaplugError as error:  # caught here, so that a sweep's other jobs still run
             print(f"Error: {error}", file=sys.stderr)
             failures.append(error)
@@ -70,3 +95,15 @@ def main(command: str) -> None:
         sys.exit(INTERRUPTED)
     if failures:
         sys.exit(1)
+
+
+def _start(command: str, job: JobConfig, folder: Path, sweeping: bool) -> None:
+    # These bring torch, which `--help` and a wrong value do not wait for.
+    from megaplug.app import launch, saved_model, train
+
+    if sweeping and launch.launched_externally():
+        raise ConfigError("A sweep cannot run under torchrun. Start it with parallel.nproc.")
+    if command == "train":
+        train.run(job, folder)
+    elif launch.is_first_process():  # the other commands use one device
+        saved_model.run(command, job, folder)

@@ -8,13 +8,13 @@ import torch
 
 from megaplug import model_folder
 from megaplug.app.launch import count_ranks, local_device
+from megaplug.app.saved_model import export_obstacle
 from megaplug.app.setting import Setting, check_row_length, check_token_ids, context_of, settle
 from megaplug.config import JobConfig
 from megaplug.data.corpus import build_corpus
 from megaplug.data.rows import Row, spread
 from megaplug.errors import ConfigError
 from megaplug.evaluation.generation import encode_prompts
-from megaplug.export.writer import obstacle
 from megaplug.models.freezing import freeze
 from megaplug.models.structure import find_blocks
 from megaplug.reporting.run_folder import RunFolder
@@ -42,15 +42,14 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
         )
     setting, skeleton = settle(job, folder, world_size)
     _rehearse(setting, skeleton)
-    reason = obstacle(skeleton.config, setting.tokenizer) if job.export.enabled else None
+    reason = export_obstacle(setting, skeleton) if job.export.enabled else None
     if reason:
         log.warning("This run will write model/ but no GGUF: %s.", reason)
 
-    corpus = build_corpus(job.data, setting.tokenizer, hold_out=job.eval.enabled)
+    corpus = build_corpus(job.data, setting.tokenizer)
+    eval_rows = spread(corpus.scorable(), job.eval.max_rows) if job.eval.enabled else []
     check_token_ids(corpus.train + corpus.held_out, skeleton)
-    plan = Plan(
-        setting, world_size, corpus.train, spread(corpus.held_out, job.eval.max_rows), reason
-    )
+    plan = Plan(setting, world_size, corpus.train, eval_rows, reason)
     _announce(plan)
     return plan
 

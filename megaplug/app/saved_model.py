@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
+from megaplug import model_folder
 from megaplug.app.launch import local_device
+from megaplug.app.opening import claimed_folder, logging_if
 from megaplug.app.setting import (
     Setting,
     check_row_length,
     check_token_ids,
     context_of,
-    opened_run,
     settle,
 )
 from megaplug.config import JobConfig
-from megaplug.data.corpus import build_corpus
-from megaplug.data.readers import read_documents
-from megaplug.data.rows import Row, spread, tokenise
+from megaplug.data.corpus import held_out_rows
+from megaplug.data.rows import Row, spread
 from megaplug.errors import ExportError
 from megaplug.evaluation.generation import encode_prompts, generate
 from megaplug.evaluation.perplexity import score
@@ -63,72 +63,80 @@ def write_samples(setting: Setting, model: Any) -> None:
 
 
 def export(setting: Setting, rows: Sequence[Row], device: torch.device, reporter: Reporter) -> None:
-    """Writes the GGUF, checks it in llama.cpp, and scores it on `rows` if there are any."""
-    job, tokenizer, path = setting.job, setting.tokenizer, setting.folder.gguf
-    log.info("Exporting to GGUF.")
-    model = setting.load_model(torch.float32, attention="sdpa")
-    folded = gates_of(model) is not None
-    fold_gates(model)
-    write_gguf(model, tokenizer, str(job.model.model_id), job.export.dtype, path)
-
-    tokens = max(rows, key=len).tolist() if rows else tokenizer(PROBE_TEXT)["input_ids"]
-    tokens = tokens[: min(CHECKED_TOKENS, model.config.max_position_embeddings)]
-    verdict = check_in_llama_cpp(path, model, tokenizer, tokens, job.export.dtype)
-    reporter.record(
-        {
-            "export/dtype": job.export.dtype,
-            "export/folded": folded,
-            "export/status": verdict.status,
-            "export/detail": verdict.detail,
-            **verdict.figures,
-        }
+    """Writes the model with its gates folded in, and scores that on `rows` if there are any."""
+    job, folder = setting.job, setting.folder
+    log.info("Exporting.")
+    model = setting.load_model(
+        torch.float32, attention="sdpa" if job.export.format == "gguf" else "eager"
     )
+    reporter.record({"export/folded": gates_of(model) is not None})
+    fold_gates(model)
+    if job.export.format == "hf":
+        model_folder.save(model, folder.folded, tokenizer=setting.tokenizer)
+    else:
+        reporter.record(_write_checked_gguf(setting, model, rows))
     if rows:
         setting.attach(model.to(device))
-        reporter.record(
-            {"export/perplexity": score(model, setting.batches(rows, device)).perplexity}
-        )
-    if verdict.status == "failed":
+        result = score(model, setting.batches(rows, device))
+        reporter.record({"export/perplexity": result.perplexity})
+    if reporter.summary.get("export/status") == "failed":
         raise ExportError(
-            f"{path} has failed its check ({verdict.detail}). "
+            f"{folder.gguf} has failed its check ({reporter.summary['export/detail']}). "
             f"The model in {job.model.model_name_or_path} is unharmed."
         )
 
 
+def export_obstacle(setting: Setting, skeleton: Any) -> str | None:
+    """Why the job's export cannot be written, or None if it can."""
+    if setting.job.export.format == "hf":
+        return None
+    reason = obstacle(skeleton.config, setting.tokenizer)
+    return reason and f"{reason}. export.format=hf writes a plain folder instead"
+
+
+def _write_checked_gguf(setting: Setting, model: Any, rows: Sequence[Row]) -> dict[str, Any]:
+    tokenizer, path, dtype = setting.tokenizer, setting.folder.gguf, setting.job.export.dtype
+    write_gguf(model, tokenizer, str(setting.job.model.model_id), dtype, path)
+    tokens = max(rows, key=len).tolist() if rows else tokenizer(PROBE_TEXT)["input_ids"]
+    tokens = tokens[: min(CHECKED_TOKENS, model.config.max_position_embeddings)]
+    verdict = check_in_llama_cpp(path, model, tokenizer, tokens, dtype)
+    return {
+        "export/dtype": dtype,
+        "export/status": verdict.status,
+        "export/detail": verdict.detail,
+        **verdict.figures,
+    }
+
+
 def _held_out(setting: Setting, skeleton: Any) -> list[Row]:
     """The rows that a training run with the same `data` and `eval` keys is scored on."""
-    job = setting.job
-    check_row_length(job, skeleton)
-    if job.data.eval is None:
-        rows = build_corpus(job.data, setting.tokenizer).held_out
-    else:
-        documents = read_documents(job.data.eval, "data.eval", job.data.text_field)
-        rows = tokenise(documents, setting.tokenizer, job.data.seq_len)
+    check_row_length(setting.job, skeleton)
+    rows = held_out_rows(setting.job.data, setting.tokenizer)
     check_token_ids(rows, skeleton)
-    return spread(rows, job.eval.max_rows)
+    return spread(rows, setting.job.eval.max_rows)
 
 
-def eval_command(job: JobConfig, path: Path) -> None:
-    with opened_run("eval", job, path) as folder, Reporter(folder) as reporter:
+def run(command: str, job: JobConfig, path: Path) -> None:
+    """Runs `eval`, `generate` or `export` alone."""
+    with (
+        claimed_folder(command, job, path) as folder,
+        logging_if(True, folder),
+        Reporter(folder) as reporter,
+    ):
         setting, skeleton = settle(job, folder)
-        rows = _held_out(setting, skeleton)
-        evaluate(setting, open_model(setting, local_device()), rows, reporter)
-
-
-def generate_command(job: JobConfig, path: Path) -> None:
-    with opened_run("generate", job, path) as folder, Reporter(folder):
-        setting, skeleton = settle(job, folder)
-        encode_prompts(job.generate, setting.tokenizer, context_of(skeleton))
-        write_samples(setting, setting.load_model(setting.dtype).to(local_device()))
-
-
-def export_command(job: JobConfig, path: Path) -> None:
-    with opened_run("export", job, path) as folder, Reporter(folder) as reporter:
-        setting, skeleton = settle(job, folder)
-        if reason := obstacle(skeleton.config, setting.tokenizer):
-            raise ExportError(f"{job.model.model_name_or_path} does not export: {reason}.")
-        rows = _held_out(setting, skeleton) if job.eval.enabled else []
-        export(setting, rows, local_device(), reporter)
-
-
-COMMANDS = {"eval": eval_command, "generate": generate_command, "export": export_command}
+        device = local_device()
+        if saved := model_folder.saved_gates(job.model):
+            log.info(
+                "The model has gates, at budget %.3g. Only training changes that.", saved.budget
+            )
+        if command == "eval":
+            rows = _held_out(setting, skeleton)
+            evaluate(setting, open_model(setting, device), rows, reporter)
+        elif command == "generate":
+            encode_prompts(job.generate, setting.tokenizer, context_of(skeleton))
+            write_samples(setting, setting.load_model(setting.dtype).to(device))
+        elif reason := export_obstacle(setting, skeleton):
+            raise ExportError(f"{job.model.model_name_or_path} has no GGUF form: {reason}.")
+        else:
+            rows = _held_out(setting, skeleton) if job.eval.enabled else []
+            export(setting, rows, device, reporter)

@@ -1,17 +1,15 @@
 """What every command settles before any weights load."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from megaplug import model_folder
-from megaplug.app.launch import is_first_process, local_device
+from megaplug.app.launch import local_device
 from megaplug.attachment import Attachment, attach
 from megaplug.config import GateSkipConfig, JobConfig
 from megaplug.data.batches import Batch, micro_batches
@@ -19,7 +17,6 @@ from megaplug.data.rows import Row
 from megaplug.errors import ConfigError, DataError
 from megaplug.models import loading
 from megaplug.models.attention import usable_attention
-from megaplug.reporting.console import logging_to
 from megaplug.reporting.run_folder import RunFolder
 
 
@@ -53,26 +50,6 @@ class Setting:
     def with_model_at(self, path: Path) -> "Setting":
         model = dataclasses.replace(self.job.model, model_name_or_path=str(path), extra={})
         return dataclasses.replace(self, job=dataclasses.replace(self.job, model=model))
-
-
-@contextmanager
-def reporting_process(folder: RunFolder, *, first: bool) -> Iterator[None]:
-    """Only the first process logs. The others would say the same."""
-    transformers.logging.disable_progress_bar()
-    if not first:
-        transformers.logging.set_verbosity_error()
-    with logging_to(folder.log if first else None):
-        yield
-
-
-@contextmanager
-def opened_run(command: str, job: JobConfig, path: Path) -> Iterator[RunFolder]:
-    folder, first = RunFolder(path), is_first_process()
-    folder.refuse_if_used()
-    if first:
-        folder.write_config(command, dataclasses.asdict(job))
-    with reporting_process(folder, first=first):
-        yield folder
 
 
 def settle(job: JobConfig, folder: RunFolder, world_size: int = 1) -> tuple[Setting, Any]:

@@ -7,22 +7,20 @@ import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from megaplug import model_folder, ranks
 from megaplug.app import saved_model
-from megaplug.app.launch import launch, leave_group
+from megaplug.app.launch import is_first_process, launch, leave_group
+from megaplug.app.opening import claimed_folder, logging_if
 from megaplug.app.preflight import Plan, plan_training
-from megaplug.app.setting import opened_run, reporting_process
 from megaplug.attachment import Attachment
 from megaplug.config import JobConfig
 from megaplug.data.batches import shuffled_steps
 from megaplug.data.rows import spread
 from megaplug.errors import TrainingError
 from megaplug.evaluation.perplexity import score
-from megaplug.gateskip.calibration import calibrate
 from megaplug.gateskip.gates import gates_of
 from megaplug.models.freezing import freeze
 from megaplug.reporting.reporter import Reporter
@@ -36,16 +34,17 @@ from megaplug.training.sharding import shard
 log = logging.getLogger(__name__)
 
 
-def train_command(job: JobConfig, path: Path) -> None:
-    with opened_run("train", job, path) as folder:
-        plan = plan_training(job, folder)
-    launch(functools.partial(_run_rank, plan), plan.world_size)
+def run(job: JobConfig, path: Path) -> None:
+    with claimed_folder("train", job, path) as folder:
+        with logging_if(is_first_process(), folder):
+            plan = plan_training(job, folder)
+        launch(functools.partial(_run_rank, plan), plan.world_size)
 
 
 def _run_rank(plan: Plan, device: torch.device) -> None:
     job, folder = plan.setting.job, plan.setting.folder
     first = ranks.rank() == 0
-    with reporting_process(folder, first=first):
+    with logging_if(first, folder):
         if not first:
             _train_and_save(plan, device, report=lambda _: None)
             leave_group()
@@ -62,24 +61,25 @@ def _train_and_save(plan: Plan, device: torch.device, report: Callable[[Metrics]
     setting, job = plan.setting, plan.setting.job
     torch.manual_seed(job.train.seed)
     model = setting.load_model(torch.float32)
-    came_with_gates = gates_of(model) is not None
     freeze(model, job.model.freeze)
+    if (given_gates := gates_of(model)) is not None:
+        given_gates.requires_grad_(True)  # `freeze` is for the backbone
     figures: Metrics = {}
     try:
-        attachment = setting.attach(model, None if came_with_gates else job.gateskip)
+        attachment = setting.attach(model, None if given_gates else job.gateskip)
         shard(model, device, setting.dtype)
         gates = attachment.gates
         torch.manual_seed(job.train.seed + ranks.rank())  # for dropout
 
         if plan.eval_rows:
             log.info("Scoring the model before training.")
-            with gates.bypassed() if gates and not came_with_gates else nullcontext():
+            with gates.bypassed() if gates and not given_gates else nullcontext():
                 before = score(model, setting.batches(plan.eval_rows, device))
             figures["eval/perplexity_before"] = before.perplexity
         if gates is not None:
             gates.restart(job.gateskip)
             if gates.budget < 1:
-                _calibrate(plan, model, attachment, device)
+                _calibrate(plan, attachment, device)
 
         steps = shuffled_steps(plan.train_rows, job.train.batch_size, job.train.seed)
         batches = (setting.batches(rows, device) for rows in steps)
@@ -92,18 +92,17 @@ def _train_and_save(plan: Plan, device: torch.device, report: Callable[[Metrics]
         ) from None
 
     if gates is not None:
-        figures["gateskip/kept"] = _calibrate(plan, model, attachment, device)
+        figures["gateskip/calibration_kept"] = _calibrate(plan, attachment, device)
         figures["gateskip/budget"] = gates.budget
-    model_folder.save(model, setting.tokenizer, setting.folder.model)
+    model_folder.save(model, setting.folder.model, tokenizer=setting.tokenizer)
     return figures
 
 
-def _calibrate(plan: Plan, model: Any, attachment: Attachment, device: torch.device) -> float:
+def _calibrate(plan: Plan, attachment: Attachment, device: torch.device) -> float:
     """On training rows, so that the share kept on held-out text is a real test."""
-    assert attachment.gates is not None
-    log.info("Calibrating the threshold for budget %.3g.", attachment.gates.budget)
+    log.info("Calibrating the gates' threshold.")
     rows = spread(plan.train_rows, plan.setting.job.gateskip.calibration_rows)
-    return calibrate(model, attachment.gates, plan.setting.batches(rows, device))
+    return attachment.calibrate(plan.setting.batches(rows, device))
 
 
 def _callbacks(plan: Plan, attachment: Attachment, device: torch.device) -> list[Callback]:
@@ -128,6 +127,3 @@ def _after_training(plan: Plan, device: torch.device, reporter: Reporter) -> Non
         reporter.record({"export/skipped": plan.export_obstacle})
     elif setting.job.export.enabled:
         saved_model.export(setting, plan.eval_rows, device, reporter)
-
-
-COMMANDS = {"train": train_command}

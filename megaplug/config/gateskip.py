@@ -1,6 +1,6 @@
 """The `gateskip` block."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from megaplug.config.checking import Section, option
 
@@ -9,12 +9,13 @@ LOWEST_BUDGET = 0.01
 
 @dataclass
 class GateSkipConfig(Section):
-    enabled: bool = True
     n_embd: int | None = option(None, at_least=1)
     sparsity_lambda: float = option(0.1, at_least=0)
     budget_start: float = option(1.0, at_least=0, at_most=1)
     budget_end: float = option(0.8, at_least=0, at_most=1)
     budget_warmup_steps: int = 1000
+    _: KW_ONLY
+    enabled: bool = True
     bias_init: float = option(3.0, at_least=-10, at_most=10)
     flop_weighted_penalty: bool = False
     mask_in_training: bool = False

@@ -13,7 +13,7 @@ from megaplug.errors import ConfigError
 class DataConfig(Section):
     train: str = "sotu"
     eval: str | None = None
-    held_out_share: float = option(0.05, above=0, at_most=0.5)
+    held_out_share: float = option(0.05, at_least=0, at_most=0.5)
     seq_len: int = option(512, at_least=2)
     text_field: str = "text"
 
@@ -67,6 +67,7 @@ class GenerateConfig(Section):
 @dataclass
 class ExportConfig(Section):
     enabled: bool = True
+    format: str = option("gguf", choices=("gguf", "hf"))
     dtype: str = option("f16", choices=("f32", "f16", "bf16", "q8_0", "q4_0"))
     gates: str = option("fold", choices=("fold",))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 from megaplug.config.checking import Section, option
@@ -31,6 +31,7 @@ class ChunkLossPlanConfig(Section):
 @dataclass
 class ModelArguments(Section):
     model_name_or_path: str | None = None
+    _: KW_ONLY
     model_id: str | None = None
     trust_remote_code: bool = False
     attn_implementation: str = option("flash_attention_2", choices=ATTENTION_KERNELS)

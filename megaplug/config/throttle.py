@@ -1,6 +1,6 @@
 """The `throttle` block."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from megaplug.config.checking import Section, option
 
@@ -10,12 +10,13 @@ LONGEST_HORIZON = 50
 
 @dataclass
 class ThrottleConfig(Section):
-    enabled: bool = True
-    actuator: str = option("observe", choices=("observe", "pace"))
     horizon_steps: int = option(10, at_least=1, at_most=LONGEST_HORIZON)
     history_steps: int = option(64, at_least=FEWEST_READINGS)
     power_limit_w: float = option(700.0, above=0)
     temp_limit_c: float = option(85.0, above=0)
     energy_target_pct: float = option(0.7, above=0, at_most=1)
-    max_slowdown_pct: float = option(5.0, at_least=0)
     slo_break_max_pct: float = option(0.0, at_least=0, at_most=100)
+    _: KW_ONLY
+    max_slowdown_pct: float = option(5.0, at_least=0)
+    enabled: bool = True
+    actuator: str = option("observe", choices=("observe", "pace"))

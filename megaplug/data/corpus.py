@@ -19,21 +19,32 @@ class Corpus:
     train: list[Row]
     held_out: list[Row]
 
+    def scorable(self) -> list[Row]:
+        if not self.held_out:
+            raise DataError(
+                "No text is held out to score. Set data.eval, a data.held_out_share above 0, "
+                "or eval.enabled=false."
+            )
+        return self.held_out
 
-def build_corpus(config: DataConfig, tokenizer: Any, *, hold_out: bool = True) -> Corpus:
-    """Without `data.eval`, part of `data.train` is held out, if anything is to be scored."""
+
+def build_corpus(config: DataConfig, tokenizer: Any) -> Corpus:
+    """Without `data.eval`, part of `data.train` is held out.
+
+    That is so whether or not this run scores it, so that a later `eval` finds it unseen.
+    """
 
     def rows(documents: Sequence[str]) -> list[Row]:
         return tokenise(documents, tokenizer, config.seq_len)
 
     documents = read_documents(config.train, "data.train", config.text_field)
-    if not hold_out:
-        corpus = Corpus(rows(documents), [])
-    elif config.eval is not None:
+    if config.eval is not None:
         held_out = read_documents(config.eval, "data.eval", config.text_field)
         if shared := len(set(held_out) & set(documents)):
             log.warning("%d documents of data.eval are in data.train too.", shared)
         corpus = Corpus(rows(documents), rows(held_out))
+    elif config.held_out_share == 0:
+        corpus = Corpus(rows(documents), [])
     elif chosen := held_out_documents(documents, config.held_out_share):
         corpus = Corpus(
             rows([text for text in documents if text not in chosen]),
@@ -45,10 +56,11 @@ def build_corpus(config: DataConfig, tokenizer: Any, *, hold_out: bool = True) -
         corpus = Corpus(everything[:cut], everything[cut:])
         log.info("Too few documents to hold out whole ones, so the end of the text is held out.")
 
-    if not corpus.train or (hold_out and not corpus.held_out):
+    if not corpus.train:
         raise DataError(
             f"data.train: {config.train} is too short to both train on and hold a part out. "
-            "Give more text, a smaller data.seq_len, or other text as data.eval."
+            "Give more text, a smaller data.seq_len, other text as data.eval, "
+            "or data.held_out_share=0 with eval.enabled=false."
         )
     log.info(
         "Text: %s training tokens in %s rows, %s held-out tokens.",
@@ -56,6 +68,14 @@ def build_corpus(config: DataConfig, tokenizer: Any, *, hold_out: bool = True) -
         f"{count_targets(corpus.held_out):,}",
     )
     return corpus
+
+
+def held_out_rows(config: DataConfig, tokenizer: Any) -> list[Row]:
+    """The corpus's held-out part, without reading the training text where that is not needed."""
+    if config.eval is None:
+        return build_corpus(config, tokenizer).scorable()
+    documents = read_documents(config.eval, "data.eval", config.text_field)
+    return Corpus([], tokenise(documents, tokenizer, config.seq_len)).scorable()
 
 
 def held_out_documents(documents: Sequence[str], share: float) -> set[str]:

@@ -10,7 +10,7 @@ import torch
 from megaplug import ranks
 from megaplug.data.batches import Batch
 from megaplug.gateskip.gates import gates_of
-from megaplug.losses.normalisation import shifted
+from megaplug.losses.normalisation import targets_of
 from megaplug.models.modes import evaluating
 
 
@@ -28,7 +28,7 @@ def score(model: Any, batches: Sequence[Batch]) -> Score:
     with evaluating(model), gates.measuring() if gates else nullcontext() as tally:
         for batch in batches:
             model(**batch, use_cache=False)
-            targets = (shifted(batch["labels"]) >= 0).sum()
+            targets = (targets_of(batch) >= 0).sum()
             sums.append(torch.stack([model.forward.token_losses.double().sum(), targets]))
     loss, tokens = ranks.summed(torch.stack(sums).sum(0))
     return Score(float((loss / tokens).exp()), int(tokens), tally.kept() if tally else 1.0)

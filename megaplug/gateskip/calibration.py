@@ -23,7 +23,7 @@ def calibrate(model: Any, gates: Gates, batches: Sequence[Mapping[str, Tensor]])
     for _ in range(MOST_ROUNDS):
         with evaluating(model), gates.measuring() as tally:
             for batch in batches:
-                inputs = {name: value for name, value in batch.items() if name != "labels"}
+                inputs = {name: value for name, value in batch.items() if "labels" not in name}
                 model(**inputs, use_cache=False, logits_to_keep=1)
         rounds.append((tally.kept(), gates.threshold.clone(), tally.scale_by_branch()))
         if abs(tally.kept() - gates.budget) <= TOLERANCE:

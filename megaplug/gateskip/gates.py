@@ -44,8 +44,7 @@ class _Pass:
 
 class Gates(nn.Module):
     threshold: Tensor  # on the logit
-    means: Tensor  # (branches,) the mean scales at the last calibration
-    costs: Tensor
+    means: Tensor  # (branches,) the mean scales in the last step or calibration
 
     def __init__(self, config: GateSkipConfig, width: int, flops: dict[str, int]) -> None:
         super().__init__()
@@ -56,9 +55,9 @@ class Gates(nn.Module):
         self.bias = nn.Parameter(torch.full((len(flops),), config.bias_init, dtype=torch.float32))
         self.register_buffer("threshold", torch.tensor(-math.inf, dtype=torch.float32))
         self.register_buffer("means", self.bias.detach().sigmoid())
+        # Not a buffer: `to_empty` would wipe it, and no state dict would bring it back.
         unit = math.gcd(*flops.values())
-        costs = torch.tensor([count // unit for count in flops.values()])
-        self.register_buffer("costs", costs, persistent=False)
+        self._costs = torch.tensor([count // unit for count in flops.values()], device="cpu")
 
         self.hooks: list[RemovableHandle] = []
         self.last_step: Tally | None = None
@@ -66,6 +65,12 @@ class Gates(nn.Module):
         self._measured: Tally | None = None
         self._pass: _Pass | None = None
         self._bypassed = False
+
+    @property
+    def costs(self) -> Tensor:
+        """(branches,) integers in proportion to the branches' skippable FLOPs."""
+        self._costs = self._costs.to(self.threshold.device)
+        return self._costs
 
     def forward(self) -> tuple[Tensor, Tensor]:
         if self.weight.dtype != torch.float32:
@@ -103,6 +108,7 @@ class Gates(nn.Module):
         self.last_step, self._this_step, self._pass = tally, None, None
         self.budget = self.config.budget_after(steps_done)
         self.threshold.copy_(tally.threshold(self.budget, self.threshold))
+        self.means.copy_(torch.where(tally.sums[0] > 0, tally.scale_by_branch(), self.means))
 
     @contextmanager
     def measuring(self) -> Iterator[Tally]:
@@ -153,7 +159,7 @@ class Gates(nn.Module):
         # Straight-through: a skipped token's scale is 0, but its gate still gets the gradient.
         scale = gate - gate.detach() * ~_kept(logit, current)
         update = output[0] if isinstance(output, tuple) else output
-        update = update * scale.to(update.dtype)[..., None]
+        update = update * scale.to(update.dtype).view(*update.shape[:-1], 1)
         return (update, *output[1:]) if isinstance(output, tuple) else update
 
     def _close_pass(self, *_: Any) -> None:

@@ -26,12 +26,7 @@ class StepSize:
     @classmethod
     def count(cls, micro_batches: Sequence[Mapping[str, Tensor]]) -> "StepSize":
         counts = [
-            torch.stack(
-                [
-                    (shifted(batch["labels"]) >= 0).sum(),
-                    real_tokens(batch["labels"], batch.get("attention_mask")),
-                ]
-            )
+            torch.stack([(targets_of(batch) >= 0).sum(), real_tokens(batch)])
             for batch in micro_batches
         ]
         totals = ranks.summed(torch.stack(counts).sum(0)).clamp(min=1)
@@ -49,16 +44,25 @@ class Scales:
     router: Tensor | float  # times this micro-batch's balance loss
 
 
-def shifted(labels: Tensor) -> Tensor:
-    """(batch, seq) labels -> the target of each position, which is the next position's label."""
+def targets_of(batch: Mapping[str, Tensor]) -> Tensor:
+    """(batch, seq): each position's target, which is the next position's label.
+
+    In a packed row, the last token of one document is not asked for the first of the next.
+    """
+    if (given := batch.get("shift_labels")) is not None:
+        return given
+    labels, positions = batch["labels"], batch.get("position_ids")
+    if positions is not None and positions.ndim == 2:
+        labels = labels.masked_fill(positions == 0, IGNORED)
     return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
-def real_tokens(labels: Tensor, attention_mask: Tensor | None) -> Tensor:
+def real_tokens(batch: Mapping[str, Tensor]) -> Tensor:
     """How many positions of a micro-batch are not padding."""
-    if attention_mask is None or attention_mask.ndim != 2:
+    labels, mask = batch["labels"], batch.get("attention_mask")
+    if mask is None or mask.ndim != 2:
         return labels.new_full((), labels.numel())
-    return attention_mask[:, -labels.shape[1] :].count_nonzero()
+    return mask[:, -labels.shape[1] :].count_nonzero()
 
 
 def scales(

@@ -86,13 +86,25 @@ def load_weights(
 ) -> Any:
     """The pretrained model, on the CPU."""
     with _opening(arguments, "weights") as path:
-        return AutoModelForCausalLM.from_pretrained(
+        model, report = AutoModelForCausalLM.from_pretrained(
             path,
             config=copy.deepcopy(config),
             dtype=dtype,
             attn_implementation=attention,
             trust_remote_code=arguments.trust_remote_code,
+            output_loading_info=True,
         )
+    if missing := sorted(report["missing_keys"]):  # transformers has made them up at random
+        raise ModelError(
+            f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}."
+        )
+    if any(key.startswith("gateskip.") for key in report["unexpected_keys"]):
+        raise ModelError(
+            f"{path} has gates among its weights, as save_pretrained writes them, so their budget "
+            "is unknown. Save a gated model with megaplug.save. To rescue this one, attach gates "
+            "to it in transformers, and load its weights into that with strict=False."
+        )
+    return model
 
 
 def optional_file(path: str, name: str) -> str | None:

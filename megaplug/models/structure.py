@@ -15,7 +15,7 @@ _ROLES = {
     "attention": (("input_layernorm", "ln_1"), ("self_attn", "attention", "attn")),
     "mlp": (("post_attention_layernorm", "ln_2"), ("mlp", "block_sparse_moe", "feed_forward")),
 }
-_KEYS_OR_VALUES = re.compile(r"(k_proj|v_proj|kv_\w+)\.")
+_KEYS_OR_VALUES = re.compile(r"(\w+\.)?(k_proj|v_proj|kv_\w+)\.")
 _FUSED_QKV = re.compile(r"(qkv_proj|query_key_value|c_attn)\.")
 _EXPERTS = re.compile(r"experts\.")
 
@@ -91,8 +91,8 @@ def _skippable_flops(body: nn.Module, config: Any) -> int:
             kv_heads = getattr(config, "num_key_value_heads", None) or heads
             used = used * heads // (heads + 2 * kv_heads)
         elif _EXPERTS.match(name):
-            listed = list(body.get_submodule("experts").children())
-            experts = len(parameter) if parameter.ndim == 3 else len(listed)
+            listed = body.get_submodule("experts")
+            experts = len(listed if isinstance(listed, nn.ModuleList) else parameter)
             used = used * config.num_experts_per_tok // experts
         weights += used
     return 2 * weights

@@ -31,7 +31,7 @@ def _quality(summary: Mapping[str, Any]) -> Iterator[Line]:
         yield name, f"{after:.2f} on {summary['eval/tokens']:,} held-out tokens"
     if (exported := summary.get("export/perplexity")) is not None:
         folded = " with its gates folded in, skipping nothing" if summary["export/folded"] else ""
-        yield "perplexity of GGUF", f"{exported:.2f}{folded}"
+        yield "perplexity exported", f"{exported:.2f}{folded}"
     if "export/status" in summary:
         yield "llama.cpp check", f"{summary['export/status']}: {summary['export/detail']}"
     if "export/skipped" in summary:
@@ -63,6 +63,7 @@ def _files(summary: Mapping[str, Any], folder: RunFolder) -> Iterator[Line]:
     described = {
         folder.model: "opens with megaplug.load",
         folder.gguf: f"K2-Horizon, {summary.get('export/dtype')}, for llama.cpp",
+        folder.folded: "a plain Hugging Face folder",
         folder.metrics: "every step's metrics",
         folder.summary: "these figures",
         folder.samples: "generated text",
@@ -70,7 +71,7 @@ def _files(summary: Mapping[str, Any], folder: RunFolder) -> Iterator[Line]:
     }
     for path, text in described.items():
         if path.exists():
-            large = path in (folder.model, folder.gguf)
+            large = path in (folder.model, folder.gguf, folder.folded)
             name = path.name + ("/" if path.is_dir() else "")
             yield name, text + (f" ({_size_mb(path):,.0f} MB)" if large else "")
 

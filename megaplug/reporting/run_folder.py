@@ -1,8 +1,11 @@
 """The files of a run."""
 
+import fcntl
 import json
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +30,10 @@ class RunFolder:
         return self.path / "model.gguf"
 
     @property
+    def folded(self) -> Path:
+        return self.path / "model-folded"
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
@@ -47,15 +54,32 @@ class RunFolder:
         return self.path / "run.log"
 
     def refuse_if_used(self) -> None:
-        results = (self.model, self.gguf, self.metrics, self.summary, self.samples)
+        results = (self.model, self.gguf, self.folded, self.metrics, self.summary, self.samples)
         if found := [path.name for path in results if path.exists()]:
             raise ConfigError(
                 f"hydra.run.dir cannot be {self.path}: it holds an earlier run's "
                 f"{', '.join(found)}. Allowed: a new folder, or one without results."
             )
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Two commands started in the same second are given the same folder. One must give way."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(
+                    f"hydra.run.dir cannot be {self.path}: another run is writing there. "
+                    "Allowed: a folder for each run."
+                ) from None
+            except OSError:
+                pass  # some network file systems have no locks
+            yield
+        finally:
+            os.close(descriptor)
+
     def write_config(self, command: str, config: Mapping[str, Any]) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
         head = {"format_version": FORMAT_VERSION, "megaplug": __version__, "command": command}
         _write(self.path / "run.json", json.dumps({**head, "config": config}, indent=2))
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -5,9 +6,10 @@ import sys
 import hydra
 import pytest
 
-from megaplug.app import cli, sizing
+from megaplug.app import cli, saved_model, sizing
 from megaplug.app.preflight import plan_training
 from megaplug.errors import MegaplugError
+from megaplug.export.llama_check import Verdict
 from megaplug.reporting.run_folder import RunFolder
 from tests.app.commands import SCRIPTS, run
 
@@ -58,6 +60,30 @@ def test_a_wrong_value_is_one_line_without_a_traceback(tmp_path):
     assert done.output == (
         "Error: gateskip.budget_end cannot be 1.5. Allowed: a number, at least 0 and at most 1.\n"
     )
+
+
+def test_a_misspelt_key_names_the_nearest(tmp_path):
+    done = run("train", tmp_path / "run", "+experiment=gateskip", "train.stepz=3")
+    assert done.output.startswith("Error: train.stepz is not a known key. The nearest is steps;")
+
+
+def test_a_models_own_key_needs_no_plus_sign():
+    overrides = cli.admit_unknown_keys(["model.attention_dropout=0.1", "train.steps=3"])
+    assert compose(*overrides).model.extra == {"attention_dropout": 0.1}
+
+
+def test_a_sweep_under_torchrun_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "Start it with parallel.nproc" in run("train", tmp_path / "sweep", "-m").output
+
+
+def test_a_failed_check_fails_the_export_and_is_recorded(model_path, tmp_path, monkeypatch):
+    monkeypatch.setattr(saved_model, "check_in_llama_cpp", lambda *_: Verdict("failed", "wrong"))
+    job = compose(f"model.model_name_or_path={model_path}", "eval.enabled=false")
+    with pytest.raises(MegaplugError, match=r"failed its check \(wrong\)"):
+        saved_model.run("export", job, tmp_path)
+    assert json.loads((tmp_path / "summary.json").read_text())["export/status"] == "failed"
 
 
 def test_help_does_not_import_torch(tmp_path):

@@ -4,8 +4,16 @@ import importlib.util
 import json
 import math
 
+import gguf
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
 
+from megaplug import load
+from megaplug.config import DataConfig
+from megaplug.data.corpus import build_corpus
+from megaplug.data.rows import spread
 from tests import tiny
 from tests.app.commands import run, wandb_history
 
@@ -13,9 +21,27 @@ TRAINING_ONLY = ("eval.enabled=false", "export.enabled=false", "wandb.mode=disab
 
 
 @pytest.fixture(scope="module")
-def job(model_path, tmp_path_factory):
-    text = tmp_path_factory.mktemp("text") / "addresses.jsonl"
-    text.write_text("".join(json.dumps({"text": tiny.address(i)}) + "\n" for i in range(24)))
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "addresses.jsonl"
+    path.write_text("".join(json.dumps({"text": tiny.address(i)}) + "\n" for i in range(24)))
+    return path
+
+
+@pytest.fixture(scope="module")
+def corpus(text, tokenizer):
+    return build_corpus(DataConfig(str(text), seq_len=64), tokenizer)
+
+
+@torch.no_grad()
+def perplexity(model, corpus):
+    """By transformers' own loss, a row at a time."""
+    rows = [torch.tensor(row).long()[None] for row in spread(corpus.held_out, 31)]
+    total = sum(model(row, labels=row).loss * (row.numel() - 1) for row in rows)
+    return math.exp(total / sum(row.numel() - 1 for row in rows))
+
+
+@pytest.fixture(scope="module")
+def job(model_path, text):
     return (
         "+experiment=gateskip",
         f"model.model_name_or_path={model_path}",
@@ -48,12 +74,52 @@ def test_the_model_learns_and_keeps_its_budget(trained):
         )
 
 
-def test_the_export_is_checked_and_scored_apart(trained):
+def test_the_export_is_the_folded_model_checked_and_scored(trained, corpus):
     summary = trained.summary
     installed = importlib.util.find_spec("llama_cpp")
     assert summary["export/status"] == ("passed" if installed else "unchecked")
-    assert summary["export/perplexity"] != summary["eval/perplexity"]
-    assert summary["export/perplexity"] < summary["eval/perplexity_before"]
+
+    folded = transformers.AutoModelForCausalLM.from_pretrained(trained.folder / "model")
+    means = load_file(trained.folder / "model/gateskip.safetensors")["means"]
+    for layer, (attention, mlp) in zip(folded.model.layers, means.view(-1, 2), strict=True):
+        layer.self_attn.o_proj.weight.data.mul_(attention)
+        layer.mlp.down_proj.weight.data.mul_(mlp)
+    tensors = {t.name: t.data for t in gguf.GGUFReader(trained.folder / "model.gguf").tensors}
+    stored = torch.tensor(tensors["blk.2.ffn_down.weight"])
+    torch.testing.assert_close(stored, folded.model.layers[2].mlp.down_proj.weight.data)
+    assert summary["export/perplexity"] == pytest.approx(perplexity(folded, corpus), rel=1e-4)
+
+
+def test_the_perplexities_are_those_of_the_given_and_the_saved_model(trained, corpus):
+    before, after = (
+        perplexity(tiny.model(), corpus),
+        perplexity(load(trained.folder / "model"), corpus),
+    )
+    assert trained.summary["eval/perplexity_before"] == pytest.approx(before, rel=1e-4)
+    assert trained.summary["eval/perplexity"] == pytest.approx(after, rel=1e-3)
+
+
+def test_the_saved_threshold_and_means_are_calibrated(trained, corpus):
+    model = load(trained.folder / "model")
+    with torch.no_grad(), model.gateskip.measuring() as tally:
+        for row in spread(corpus.train, 63):
+            model(torch.tensor(row).long()[None])
+    assert tally.kept() == pytest.approx(0.8, abs=0.003)
+    torch.testing.assert_close(
+        model.gateskip.means, tally.scale_by_branch().float(), atol=1e-3, rtol=0
+    )
+
+
+def test_the_dense_control_trains_all_but_what_is_frozen(job, tmp_path):
+    dense = ("gateskip.enabled=false", "model.freeze=['model.layers.{0-1}']", "train.steps=3")
+    done = run("train", tmp_path / "run", *job, *dense, "wandb.mode=disabled").succeeded()
+    assert done.series("train/loss") == done.series("train/ce")
+    assert done.summary["export/perplexity"] == pytest.approx(done.summary["eval/perplexity"])
+    before, after = tiny.model().state_dict(), load(done.folder / "model").state_dict()
+    assert after.keys() == before.keys()
+    for name, weight in after.items():
+        frozen = name.startswith(("model.layers.0", "model.layers.1"))
+        assert torch.equal(weight, before[name]) == frozen, name
 
 
 def test_the_run_says_what_it_is_and_where_its_files_are(trained):
@@ -114,21 +180,24 @@ def test_the_other_commands_repeat_the_runs_results(trained, job, tmp_path):
 
 def test_training_goes_on_from_a_saved_model_with_its_gates(trained, job, tmp_path):
     saved = f"model.model_name_or_path={trained.folder / 'model'}"
-    again = run("train", tmp_path / "run", *job, saved, "train.steps=2", "wandb.mode=disabled")
+    changes = ("train.steps=2", "model.freeze=['*']", "wandb.mode=disabled")
+    again = run("train", tmp_path / "run", *job, saved, *changes)
     before = again.succeeded().summary["eval/perplexity_before"]
     assert before == pytest.approx(trained.summary["eval/perplexity"])
     assert again.series("gateskip/kept")[0] == pytest.approx(0.8, abs=0.05)
 
 
 def test_an_earlier_runs_results_are_not_overwritten(trained, job):
-    summary = trained.summary
-    again = run("train", trained.folder, *job)
+    files = {path: path.read_bytes() for path in trained.folder.rglob("*") if path.is_file()}
+    again = run("train", trained.folder, *job, "optim.lr=0.5")
     assert again.status == 1
     assert "holds an earlier run's model" in again.output
-    assert trained.summary == summary
+    assert all(path.read_bytes() == content for path, content in files.items())
 
 
-def test_a_moe_model_trains_with_its_router_loss_and_skips_the_gguf(job, tokenizer, tmp_path):
+def test_a_moe_model_trains_with_its_router_loss_and_skips_the_gguf(
+    job, corpus, tokenizer, tmp_path
+):
     tiny.model("qwen3_moe").save_pretrained(tmp_path / "moe")
     tokenizer.save_pretrained(tmp_path / "moe")
     moe = (
@@ -144,6 +213,12 @@ def test_a_moe_model_trains_with_its_router_loss_and_skips_the_gguf(job, tokeniz
     assert step["router/aux_loss"] >= 1.9  # perfect balance scores top-k
     assert done.output.index("no GGUF") < done.output.index("Step 1/3")
     assert not (done.folder / "model.gguf").exists()
+
+    saved = (*job, f"model.model_name_or_path={done.folder / 'model'}")
+    assert "not qwen3_moe" in run("export", tmp_path / "gguf", *saved).output
+    plain = run("export", tmp_path / "hf", *saved, "export.format=hf").succeeded()
+    folded = transformers.AutoModelForCausalLM.from_pretrained(plain.folder / "model-folded")
+    assert plain.summary["export/perplexity"] == pytest.approx(perplexity(folded, corpus), rel=1e-4)
 
 
 def test_a_failed_job_of_a_sweep_spares_the_next(job, tmp_path):

@@ -61,6 +61,14 @@ def test_given_eval_text_leaves_all_of_train_and_overlap_warns(tmp_path, tokeniz
     assert "1 documents of data.eval are in data.train too" in caplog.text
 
 
+def test_a_share_of_zero_holds_nothing_out(tmp_path, tokenizer):
+    config = DataConfig(write_jsonl(tmp_path / "a.jsonl", ["Hi"]), held_out_share=0)
+    corpus = build_corpus(config, tokenizer)
+    assert texts(corpus.train, tokenizer) == ["Hi"]
+    with pytest.raises(DataError, match="No text is held out"):
+        corpus.scorable()
+
+
 def test_too_little_text_is_refused(tmp_path, tokenizer):
     with pytest.raises(DataError, match="too short"):
         build_corpus(DataConfig(write_jsonl(tmp_path / "a.jsonl", ["Hi"])), tokenizer)

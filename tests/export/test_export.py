@@ -27,15 +27,19 @@ def path(tmp_path):
     return tmp_path / "model.gguf"
 
 
-def test_folding_constant_gates_is_exact():
-    model = tiny.model()
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "mixtral", "gpt2", "gpt_neox"])
+def test_folding_constant_gates_is_exact(kind):
+    model = tiny.model(kind)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.1)
     gates = attach(model, gateskip=GateSkipConfig()).gates
     gates.weight.data.zero_()
     gates.means.copy_(gates.bias.data.normal_().sigmoid())
     expected = model(tiny.tokens()).logits
     fold_gates(model)
     torch.testing.assert_close(model(tiny.tokens()).logits, expected, atol=1e-4, rtol=1e-4)
-    assert model.state_dict().keys() == tiny.model().state_dict().keys()
+    assert model.state_dict().keys() == tiny.model(kind).state_dict().keys()
 
 
 def test_the_file_holds_the_model_as_k2_horizon(path, tokenizer):

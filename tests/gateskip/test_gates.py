@@ -5,7 +5,6 @@ import torch
 
 from megaplug import ChunkLossPlanConfig, GateSkipConfig, attach
 from megaplug.errors import ConfigError, TrainingError, UnsupportedModelError
-from megaplug.gateskip.calibration import calibrate
 from tests import tiny
 
 # Weights that a skipped token spares in the tiny Llama: q and o; gate, up and down.
@@ -145,7 +144,7 @@ def test_the_threshold_is_the_flop_weighted_quantile_of_the_step_before():
 
 def test_calibration_meets_the_budget_on_other_text():
     model, handle = gated(budget_warmup_steps=0, budget_end=0.6)
-    kept = calibrate(model, handle.gates, [tiny.batch([64] * 16)])
+    kept = handle.calibrate([tiny.batch([64] * 16)])
     with handle.gates.measuring() as tally:
         model(tiny.tokens(16, 64, seed=1))
     assert kept == pytest.approx(0.6, abs=0.005)
@@ -180,6 +179,15 @@ def test_gates_stay_fp32_when_the_model_is_cast():
     before = handle.gates.weight.clone()
     assert model.bfloat16()(tiny.tokens()).logits.dtype == torch.bfloat16
     assert torch.equal(handle.gates.weight, before)
+
+
+def test_gates_attached_on_the_meta_device_work_once_loaded():
+    source, _ = gated(flop_weighted_penalty=True)
+    model = tiny.model().to("meta")
+    attach(model, gateskip=GateSkipConfig(flop_weighted_penalty=True))
+    model.to_empty(device="cpu").load_state_dict(source.state_dict())
+    model.model.rotary_emb = source.model.rotary_emb
+    torch.testing.assert_close(model(**tiny.batch([9])).loss, source(**tiny.batch([9])).loss)
 
 
 def test_a_copy_has_gates_of_its_own():

@@ -7,6 +7,7 @@ import pytest
 from rich.console import Console
 
 from megaplug.config import WandbConfig
+from megaplug.errors import ConfigError
 from megaplug.reporting import console
 from megaplug.reporting.run_folder import RunFolder
 from megaplug.reporting.wandb_view import WandbView
@@ -34,6 +35,14 @@ def test_figures_that_are_not_finite_are_still_json(tmp_path):
     RunFolder(tmp_path).write_summary({"eval/perplexity": float("inf")})
     content = json.loads((tmp_path / "summary.json").read_text(), parse_constant=pytest.fail)
     assert content == {"format_version": 1, "eval/perplexity": None}
+
+
+def test_two_runs_cannot_hold_one_folder(tmp_path):
+    refused = pytest.raises(ConfigError, match="another run is writing")
+    with RunFolder(tmp_path).locked(), refused, RunFolder(tmp_path).locked():
+        pass
+    with RunFolder(tmp_path).locked():
+        pass
 
 
 def mock_wandb(monkeypatch, logged_in, log=None):

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
 from megaplug.config import OptimConfig
 from megaplug.errors import TrainingError
+from megaplug.models.structure import find_branches
 from megaplug.training.callbacks import Callback
 from megaplug.training.callbacks.gate_statistics import GateStatistics
 from megaplug.training.loop import train
@@ -102,6 +103,25 @@ def test_in_bf16_the_gates_stay_fp32_and_meet_the_budget():
     assert skipped / (3 * sum(costs.values())) == pytest.approx(
         logged[-1]["gateskip/sparsity"], abs=1e-5
     )
+
+
+def test_under_a_thousandth_of_the_masks_flip_between_batch_splits():
+    batch, masks = tiny.batch([64, 30, 64, 51]), []
+    for size in (4, 1):
+        torch.manual_seed(0)
+        model, handle = sharded(GateSkipConfig(mask_in_training=True, budget_warmup_steps=3))
+        skipped = [[] for _ in find_branches(model)]
+        for seen, branch in zip(skipped, find_branches(model), strict=True):
+            branch.body.register_forward_hook(
+                lambda _, __, out, seen=seen: seen.append(
+                    (out[0] if isinstance(out, tuple) else out).eq(0).all(-1)
+                )
+            )
+        parts = [{k: v[i : i + size] for k, v in batch.items()} for i in range(0, 4, size)]
+        run(model, handle, parts, 10)
+        masks.append(torch.stack([torch.cat(seen) for seen in skipped]).float())
+    assert masks[0].mean() > 0.1
+    assert (masks[0] - masks[1]).abs().mean() < 1e-3
 
 
 def test_gates_cast_by_a_users_own_sharding_are_refused():

@@ -26,7 +26,7 @@ def one_step(name, rank=None):
     model = tiny.model(kind).train()
     # token_loss is exact across ranks for the cross-entropy alone
     gateskip = GateSkipConfig(
-        loss_type != "token_loss", mask_in_training=True, budget_warmup_steps=0
+        enabled=loss_type != "token_loss", mask_in_training=True, budget_warmup_steps=0
     )
     loss = LossArguments(loss_type, coefficient)
     handle = attach(

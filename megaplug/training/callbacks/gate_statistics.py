@@ -16,6 +16,6 @@ class GateStatistics(Callback):
         return {
             "gateskip/kept": kept,
             "gateskip/sparsity": 1 - kept,
-            "gateskip/threshold": float(self.gates.threshold.sigmoid()),
+            "gateskip/threshold": float(self.gates.threshold.sigmoid()),  # as a gate value, 0 to 1
             **{f"gateskip/sparsity/{name}": round(1 - share, 6) for name, share in by_branch},
         }
