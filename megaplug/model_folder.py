@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,10 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
                 "config": dataclasses.asdict(gates.config),
             }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        for file in draft.glob(
+            "*.safetensors"
+        ):  # written for their owner alone, whatever the umask
+            shutil.copymode(draft / MANIFEST, file)
 
 
 def saved_gates(arguments: ModelArguments) -> SavedGates | None:

@@ -42,6 +42,11 @@ def test_transformers_alone_opens_the_weights_still_tied(tmp_path, tokenizer, on
     torch.testing.assert_close(plain.state_dict(), tiny.model().state_dict())
 
 
+def test_weights_are_as_readable_as_the_other_files(tmp_path, tokenizer):
+    save_gated(tmp_path / "model", tokenizer)
+    assert len({file.stat().st_mode for file in (tmp_path / "model").iterdir()}) == 1
+
+
 def test_a_folder_without_gates_loads_without(model_path):
     torch.testing.assert_close(
         load(model_path)(tiny.tokens()).logits, tiny.model()(tiny.tokens()).logits

@@ -1,8 +1,7 @@
-"""The way in from a command line. This is the only module that imports Hydra."""
+"""The way in from a command line. Nothing outside this package imports Hydra."""
 
 import dataclasses
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megaplug.app import sizing
+from megaplug.app import overrides, sizing
 from megaplug.config import JobConfig
 from megaplug.errors import ConfigError, MegaplugError
 
@@ -48,32 +48,11 @@ def to_job(composed: DictConfig) -> JobConfig:
     return job
 
 
-def admit_unknown_keys(arguments: list[str]) -> list[str]:
-    """Marks `block.key=value` as an addition where the schema lacks the key.
-
-    Hydra would only advise adding a plus sign. This way a model's own config key just works, and a
-    misspelt key gets our message, which names the nearest.
-    """
-    schema = dataclasses.asdict(JobConfig())
-
-    def unknown(argument: str) -> bool:
-        match = re.match(r"(\w+)((?:\.\w+)+)=", argument)
-        if match is None or match[1] == "hydra":
-            return False
-        node: Any = schema
-        for part in (match[1] + match[2]).split("."):
-            if not isinstance(node, dict) or part not in node:
-                return True
-            node = node[part]
-        return False
-
-    return [f"++{argument}" if unknown(argument) else argument for argument in arguments]
-
-
 def main(command: str) -> None:
     """Runs `train`, `eval`, `generate` or `export` with the overrides on the command line."""
     register()
-    sys.argv[1:] = admit_unknown_keys(sys.argv[1:])
+    sys.argv[1:] = map(overrides.mended, sys.argv[1:])
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # has Hydra raise its errors, so that we can word them
     failures = []
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
@@ -93,6 +72,15 @@ def main(command: str) -> None:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(INTERRUPTED)
+    except OverrideParseException as error:
+        sys.exit(
+            f"Error: cannot read the override {error.override}. Quote each text inside a list, and "
+            "the whole for the shell: \"model.freeze=['model.layers.{0-3}']\""
+        )
+    except HydraException as error:
+        sys.exit(f"Error: {str(error).partition('Config search path')[0].strip()}")
+    except OSError as error:  # reading has errors of its own, so this is about writing
+        sys.exit(f"Error: {error}. Check that hydra.run.dir can be written to, and has room.")
     if failures:
         sys.exit(1)
 

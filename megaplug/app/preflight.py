@@ -85,7 +85,7 @@ def _announce(plan: Plan) -> None:
         "Triton" if device.type == "cuda" else "PyTorch reference",
     )
     log.info(
-        "Size: %d steps of %d rows of up to %d tokens, in micro-batches of %d (%.2g epochs).",
+        "Size: %d steps of %d rows of up to %d tokens, in micro-batches of %d (%.3g epochs).",
         *(steps, rows, job.data.seq_len, plan.setting.rows_at_once),
         steps * rows / len(plan.train_rows),
     )

@@ -13,6 +13,8 @@ from megaplug.errors import DataError
 
 log = logging.getLogger(__name__)
 
+NOTABLE_OVERLAP = 0.01  # a few short closing rows are alike in any corpus
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -40,8 +42,6 @@ def build_corpus(config: DataConfig, tokenizer: Any) -> Corpus:
     documents = read_documents(config.train, "data.train", config.text_field)
     if config.eval is not None:
         held_out = read_documents(config.eval, "data.eval", config.text_field)
-        if shared := len(set(held_out) & set(documents)):
-            log.warning("%d documents of data.eval are in data.train too.", shared)
         corpus = Corpus(rows(documents), rows(held_out))
     elif config.held_out_share == 0:
         corpus = Corpus(rows(documents), [])
@@ -62,6 +62,10 @@ def build_corpus(config: DataConfig, tokenizer: Any) -> Corpus:
             "Give more text, a smaller data.seq_len, other text as data.eval, "
             "or data.held_out_share=0 with eval.enabled=false."
         )
+    seen = {row.tobytes() for row in corpus.train}
+    repeated = count_targets([row for row in corpus.held_out if row.tobytes() in seen])
+    if repeated > NOTABLE_OVERLAP * count_targets(corpus.held_out):
+        log.warning("%d held-out tokens are in rows that the training text has too.", repeated)
     log.info(
         "Text: %s training tokens in %s rows, %s held-out tokens.",
         *(f"{n:,}" for n in (count_targets(corpus.train), len(corpus.train))),

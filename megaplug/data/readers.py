@@ -122,6 +122,8 @@ def _text_of(record: Any, text_field: str, where: str) -> str:
             "name the one that holds the text with data.text_field."
         )
     text = record[text_field if text_field in record else alike[0]]
+    if text is None:  # how a table's empty cell is exported
+        return ""
     if not isinstance(text, str):
         raise DataError(f"{where}: {text_field!r} must be a string, not {json.dumps(text)[:40]}.")
     try:

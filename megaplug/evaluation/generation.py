@@ -59,7 +59,7 @@ def generate(model: Any, tokenizer: Any, config: GenerateConfig, seed: int) -> l
                 break
             tokens, cache = drawn[:, None], output[cache_name]
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-    return [tokenizer.decode(row) for row in written]
+    return [tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in written]
 
 
 def _stepper(model: Any, config: GenerateConfig, known_tokens: int) -> Stepper:

@@ -93,11 +93,16 @@ def load_weights(
             attn_implementation=attention,
             trust_remote_code=arguments.trust_remote_code,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, in better words
         )
     if missing := sorted(report["missing_keys"]):  # transformers has made them up at random
         raise ModelError(
             f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}."
         )
+    if report["mismatched_keys"]:
+        name, saved, wanted = min(report["mismatched_keys"])
+        keys = ", ".join(f"model.{key}" for key in arguments.extra) or "its config.json"
+        raise ModelError(f"{name} is {tuple(saved)} in {path}, but {tuple(wanted)} by {keys}.")
     if any(key.startswith("gateskip.") for key in report["unexpected_keys"]):
         raise ModelError(
             f"{path} has gates among its weights, as save_pretrained writes them, so their budget "
@@ -123,13 +128,13 @@ def _opening(arguments: ModelArguments, part: str) -> Iterator[str]:
     path = arguments.model_name_or_path
     if not path:
         raise ConfigError(
-            "model.model_name_or_path is not set. Allowed: a folder or a hub id. "
-            "For the main job, add +experiment=gateskip."
+            "model.model_name_or_path is not set. Allowed: a folder or a hub id. For the main job, "
+            "add +experiment=gateskip; for a `model:` block of your own, see docs/configuration.md."
         )
     could_be_hub_id = path.count("/") <= 1 and not path.startswith(("/", "."))
     if not os.path.isdir(path) and (os.path.exists(path) or not could_be_hub_id):
         raise ConfigError(
-            f"model.model_name_or_path cannot be {path!r}: there is no such folder. "
+            f"model.model_name_or_path cannot be {path!r}: it is not a folder. "
             "Allowed: a model's folder or a hub id."
         )
     if os.path.isdir(path) and not os.path.exists(os.path.join(path, "config.json")):

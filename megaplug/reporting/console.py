@@ -50,6 +50,11 @@ def logging_to(path: Path | None) -> Iterator[None]:
         logger.addHandler(handler)
     try:
         yield
+    except BaseException as error:
+        # The last handler is the file. The console hears of it from the command line.
+        ending = {"msg": f"The run has ended: {error!r}", "levelname": "ERROR"}
+        handlers[-1].handle(logging.makeLogRecord(ending))
+        raise
     finally:
         for handler in handlers:
             logger.removeHandler(handler)

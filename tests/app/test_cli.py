@@ -7,6 +7,7 @@ import hydra
 import pytest
 
 from megaplug.app import cli, saved_model, sizing
+from megaplug.app.overrides import mended
 from megaplug.app.preflight import plan_training
 from megaplug.errors import MegaplugError
 from megaplug.export.llama_check import Verdict
@@ -68,8 +69,37 @@ def test_a_misspelt_key_names_the_nearest(tmp_path):
 
 
 def test_a_models_own_key_needs_no_plus_sign():
-    overrides = cli.admit_unknown_keys(["model.attention_dropout=0.1", "train.steps=3"])
-    assert compose(*overrides).model.extra == {"attention_dropout": 0.1}
+    assert compose(mended("model.attention_dropout=0.1")).model.extra == {"attention_dropout": 0.1}
+
+
+@pytest.mark.parametrize("name", ["données.jsonl", "my data (1).jsonl", "Ann's [v2].txt", "a/*.md"])
+def test_a_file_name_needs_no_inner_quotes(name):
+    assert compose(mended(f"data.train={name}")).data.train == name
+
+
+@pytest.mark.parametrize(
+    ("folder", "override", "message"),
+    [
+        ("run", "model.freeze=[model.layers.{0-3}]", "Quote each text inside a list"),
+        ("run", "+experiment=absent", "gateskip"),
+        ("file", "train.steps=1", "hydra.run.dir"),
+    ],
+)
+def test_hydras_own_refusals_have_no_traceback(tmp_path, folder, override, message):
+    (tmp_path / "file").touch()
+    done = run("train", tmp_path / folder, override)
+    assert (done.status, done.output[:6]) == (1, "Error:")
+    assert message in done.output
+
+
+def test_a_model_block_of_ones_own_loads_as_an_experiment(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(
+        "# @package _global_\nmodel:\n  model_name_or_path: ./absent\n  use_triton_gdn: true\n"
+    )
+    run("train", tmp_path / "run", f"--config-dir={tmp_path}", "+experiment=mine")
+    model = json.loads((tmp_path / "run/run.json").read_text())["config"]["model"]
+    assert (model["model_id"], model["extra"]) == ("absent", {"use_triton_gdn": True})
 
 
 def test_a_sweep_under_torchrun_is_refused(tmp_path, monkeypatch):

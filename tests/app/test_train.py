@@ -226,6 +226,7 @@ def test_a_failed_job_of_a_sweep_spares_the_next(job, tmp_path):
     done = run("train", tmp_path / "sweep", *sweep)
     assert done.status == 1
     assert "Try a lower optim.lr" in done.output
+    assert "Try a lower optim.lr" in (done.folder / "0/run.log").read_text()
     assert [path.parent.name for path in done.folder.glob("*/model")] == ["1"]
 
 

@@ -58,7 +58,7 @@ def test_given_eval_text_leaves_all_of_train_and_overlap_warns(tmp_path, tokeniz
     held_out = write_jsonl(tmp_path / "eval.jsonl", ["two", "three"])
     corpus = build_corpus(DataConfig(train, held_out), tokenizer)
     assert texts(corpus.train + corpus.held_out, tokenizer) == ["one", "two", "two", "three"]
-    assert "1 documents of data.eval are in data.train too" in caplog.text
+    assert "held-out tokens are in rows that the training text has too" in caplog.text
 
 
 def test_a_share_of_zero_holds_nothing_out(tmp_path, tokenizer):

@@ -42,7 +42,12 @@ def test_the_text_field_is_found_in_any_case_or_by_name(tmp_path):
 def test_folders_and_globs_count_what_they_leave_out(tmp_path, caplog):
     folder = tmp_path / "notes [2026]"
     (folder / "inner").mkdir(parents=True)
-    for name, text in {"a.txt": "a", "inner/b.md": "b", "c.txt": " ", "d.pdf": "d"}.items():
+    for name, text in {
+        "a.txt": "a",
+        "inner/b.md": "b",
+        "c.jsonl": '{"text": null}',
+        "d.pdf": "d",
+    }.items():
         (folder / name).write_text(text)
     assert read(folder) == ["a", "b"]
     assert "Left out 1 files" in caplog.text
@@ -55,7 +60,7 @@ def test_folders_and_globs_count_what_they_leave_out(tmp_path, caplog):
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "a.jsonl, line 3: not JSON"),
         ("a.jsonl", b'{"body": "a"}', "line 1: no field 'text'. It has 'body'"),
-        ("a.jsonl", b'{"text": null}', "must be a string, not null"),
+        ("a.jsonl", b'{"text": 12}', "must be a string, not 12"),
         ("a.jsonl", b'["a"]', "expected an object"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
         ("a.txt", b"a\ncaf\xe9", "a.txt, line 2: not valid UTF-8"),

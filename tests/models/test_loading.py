@@ -39,6 +39,12 @@ def test_an_extra_key_of_the_wrong_type_is_named(model_path):
         loading.load_config(arguments(model_path, hidden_size="wide"))
 
 
+def test_an_extra_key_that_does_not_fit_the_weights_is_named(model_path):
+    given = arguments(model_path, intermediate_size=8)
+    with pytest.raises(ModelError, match=r"\(64, 96\) in .*\(64, 8\) by model.intermediate_size"):
+        loading.load_weights(given, loading.load_config(given), torch.float32, "sdpa")
+
+
 def test_the_tokenizer_is_the_one_in_tokenizer_json(model_path, tokenizer, tmp_path):
     folder = shutil.copytree(model_path, tmp_path / "model")
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
@@ -73,7 +79,7 @@ def test_checkpoint_code_runs_only_when_trusted(tmp_path, monkeypatch):
 
 
 def test_a_missing_folder_is_named(tmp_path):
-    with pytest.raises(ConfigError, match="no such folder"):
+    with pytest.raises(ConfigError, match="not a folder"):
         loading.load_config(arguments(tmp_path / "absent"))
 
 

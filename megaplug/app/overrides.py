@@ -1,0 +1,45 @@
+"""Mends two kinds of override that Hydra would refuse with advice that does not help."""
+
+import dataclasses
+import re
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from megaplug.config import JobConfig
+
+_SETTING = re.compile(r"(?P<plus>\+*)(?P<key>\w+(\.\w+)+)=(?P<value>.*)", re.DOTALL)
+
+
+def mended(argument: str) -> str:
+    """Quotes a plain value such as `my data (1).jsonl`, and marks an unknown key as an addition.
+
+    An added key reaches the dataclasses. There a model's own config key works, and a misspelt one
+    gets a message that names the nearest.
+    """
+    if (match := _SETTING.fullmatch(argument)) is None:
+        return argument
+    plus, key, value = match["plus"], match["key"], match["value"]
+    if not _parses(argument) and not value.startswith(("[", "{", "'", '"')):
+        value = "'" + value.replace("'", "\\'") + "'"
+    if not plus and not key.startswith("hydra.") and not _in_schema(key):
+        plus = "++"
+    return f"{plus}{key}={value}"
+
+
+def _parses(argument: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([argument])
+    except HydraException:
+        return False
+    return True
+
+
+def _in_schema(key: str) -> bool:
+    node: Any = dataclasses.asdict(JobConfig())
+    for part in key.split("."):
+        if not isinstance(node, dict) or part not in node:
+            return False
+        node = node[part]
+    return True
