@@ -27,9 +27,8 @@ GATE_WEIGHTS = "gateskip.safetensors"
 
 @dataclasses.dataclass(frozen=True)
 class SavedGates:
-    budget: float
     branches: list[str]
-    config: GateSkipConfig  # its schedule stays at `budget`
+    config: GateSkipConfig  # its schedule starts and ends at the saved budget
 
 
 def load(
@@ -73,9 +72,8 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
                 "config": dataclasses.asdict(gates.config),
             }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-        for file in draft.glob(
-            "*.safetensors"
-        ):  # written for their owner alone, whatever the umask
+        # safetensors writes for the owner alone, whatever the umask.
+        for file in draft.glob("*.safetensors"):
             shutil.copymode(draft / MANIFEST, file)
 
 
@@ -101,7 +99,7 @@ def saved_gates(arguments: ModelArguments) -> SavedGates | None:
         options = {key: value for key, value in described["config"].items() if key in known}
         held = dict.fromkeys(("budget_start", "budget_end"), described["budget"])
         config = GateSkipConfig.from_mapping(options | held)
-        return SavedGates(config.budget_end, list(described["branches"]), config)
+        return SavedGates(list(described["branches"]), config)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{manifest_path} is damaged: {error!r}") from error
 

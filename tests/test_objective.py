@@ -71,7 +71,7 @@ def test_per_token_loss_with_gates_is_the_same_for_any_split():
         torch.manual_seed(0)
         model = tiny.model()
         handle = attach(model, gateskip=GateSkipConfig(), loss=LossArguments("per_token_loss"))
-        parts = [{k: v[i : i + size] for k, v in batch.items()} for i in range(0, 3, size)]
+        parts = tiny.split(batch, size)
         results.append((run_step(model, handle, parts), tiny.gradients(model)))
     assert results[0][0] == pytest.approx(results[1][0], rel=1e-5)
     torch.testing.assert_close(results[0][1], results[1][1])

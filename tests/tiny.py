@@ -99,5 +99,11 @@ def batch(lengths, seed=0):
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
 
 
+def split(batch, size):
+    """The batch as micro-batches of `size` rows."""
+    starts = range(0, len(batch["labels"]), size)
+    return [{name: value[i : i + size] for name, value in batch.items()} for i in starts]
+
+
 def gradients(module):
     return {name: p.grad for name, p in module.named_parameters() if p.grad is not None}

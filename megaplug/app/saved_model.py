@@ -126,9 +126,8 @@ def run(command: str, job: JobConfig, path: Path) -> None:
         setting, skeleton = settle(job, folder)
         device = local_device()
         if saved := model_folder.saved_gates(job.model):
-            log.info(
-                "The model has gates, at budget %.3g. Only training changes that.", saved.budget
-            )
+            budget = saved.config.budget_end
+            log.info("The model has gates, at budget %.3g. Only training changes that.", budget)
         if command == "eval":
             rows = _held_out(setting, skeleton)
             evaluate(setting, open_model(setting, device), rows, reporter)

@@ -222,10 +222,9 @@ def install_gates(model: Any, config: GateSkipConfig) -> Gates:
     return gates
 
 
-def remove_gates(model: nn.Module) -> Gates | None:
-    """Takes the gates off a model, and returns them."""
+def remove_gates(model: nn.Module) -> None:
+    """Takes the gates off a model, if it has any."""
     if (gates := gates_of(model)) is not None:
         delattr(model, ATTRIBUTE)
         for hook in gates.hooks:
             hook.remove()
-    return gates

@@ -23,8 +23,10 @@ def load_config(arguments: ModelArguments) -> Any:
     """The model's own config, with the extra keys of the `model` block applied."""
     with _opening(arguments, "config") as path:
         config = AutoConfig.from_pretrained(path, trust_remote_code=arguments.trust_remote_code)
-    for key in _fields(config) & arguments.extra.keys():
-        value = arguments.extra[key]
+    fields = _fields(config)
+    for key, value in arguments.extra.items():
+        if key not in fields:
+            continue
         current = getattr(config, key)
         if isinstance(current, dict) and isinstance(value, dict):
             value = {**current, **value}

@@ -59,7 +59,7 @@ def test_the_loop_equals_a_plain_pytorch_one():
         optimizer.step()
         optimizer.zero_grad()
 
-    halves = [{name: value[i : i + 2] for name, value in batch.items()} for i in (0, 2)]
+    halves = tiny.split(batch, 2)
     logged = run(*sharded(), halves, 4, config)
 
     ours = [m[key] for m in logged for key in ("train/lr", "train/loss", "train/grad_norm")]
@@ -117,7 +117,7 @@ def test_under_a_thousandth_of_the_masks_flip_between_batch_splits():
                     (out[0] if isinstance(out, tuple) else out).eq(0).all(-1)
                 )
             )
-        parts = [{k: v[i : i + size] for k, v in batch.items()} for i in range(0, 4, size)]
+        parts = tiny.split(batch, size)
         run(model, handle, parts, 10)
         masks.append(torch.stack([torch.cat(seen) for seen in skipped]).float())
     assert masks[0].mean() > 0.1
