@@ -11,6 +11,7 @@ from megaplug.config import (
     ThrottleConfig,
 )
 from megaplug.errors import MegaplugError
+from megaplug.registration import register_with_transformers
 
 if TYPE_CHECKING:
     from megaplug.attachment import attach
@@ -49,3 +50,6 @@ def __getattr__(name: str) -> Any:
     if name == "energy":
         return importlib.import_module("megaplug.energy")
     raise AttributeError(f"module 'megaplug' has no attribute {name!r}")
+
+
+register_with_transformers()

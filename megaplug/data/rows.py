@@ -29,6 +29,14 @@ def tokenise(documents: Sequence[str], tokenizer: Any, seq_len: int) -> list[Row
     return rows
 
 
+def encode_opening(tokenizer: Any, text: str) -> list[int]:
+    """The tokens of a text that is to go on, so without an end token that the tokenizer adds."""
+    encoded = tokenizer(text, return_special_tokens_mask=True)
+    ids: list[int] = encoded["input_ids"]
+    closed = len(ids) > 1 and ids[-1] == tokenizer.eos_token_id
+    return ids[:-1] if closed and encoded["special_tokens_mask"][-1] else ids
+
+
 def spread(rows: Sequence[Row], count: int | None) -> list[Row]:
     """At most `count` rows, evenly spaced so that they cover all the documents."""
     if count is None or count >= len(rows):

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from megaplug.config import GenerateConfig
+from megaplug.data.rows import encode_opening
 from megaplug.errors import ConfigError, UnsupportedModelError
 from megaplug.kernels import sampler
 from megaplug.models.head import find_head, run_to_head
 from megaplug.models.modes import evaluating
-from megaplug.models.structure import cache_argument
+from megaplug.models.structure import cache_argument, cache_in
 
 # Takes the model's inputs and (batch,) uniforms; returns the model's output and (batch,) tokens.
 Stepper = Callable[[dict[str, Any], Tensor], tuple[Any, Tensor]]
@@ -19,7 +20,7 @@ Stepper = Callable[[dict[str, Any], Tensor], tuple[Any, Tensor]]
 
 def encode_prompts(config: GenerateConfig, tokenizer: Any, context: int | None) -> list[list[int]]:
     """The prompts' tokens, checked to leave room for the new ones in the model's context."""
-    prompts: list[list[int]] = [tokenizer(prompt)["input_ids"] for prompt in config.prompts]
+    prompts = [encode_opening(tokenizer, prompt) for prompt in config.prompts]
     longest = max(map(len, prompts), default=0)
     if prompts and context is not None and longest + config.max_new_tokens > context:
         raise ConfigError(
@@ -57,7 +58,7 @@ def generate(model: Any, tokenizer: Any, config: GenerateConfig, seed: int) -> l
                     written[row].append(token)
             if not running:
                 break
-            tokens, cache = drawn[:, None], output[cache_name]
+            tokens, cache = drawn[:, None], cache_in(output)
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
     return [tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in written]
 

@@ -21,9 +21,9 @@ from torch.utils.hooks import RemovableHandle
 
 from megaplug.config import GateSkipConfig
 from megaplug.errors import ConfigError, TrainingError
-from megaplug.gateskip.positions import real_and_first
 from megaplug.gateskip.tally import Tally
-from megaplug.models.structure import cache_argument, find_blocks, find_branches, named_arguments
+from megaplug.models.positions import real_and_first
+from megaplug.models.structure import cache_in, find_blocks, find_branches, named_arguments
 
 ATTRIBUTE = "gateskip"
 INIT_STD = 0.01
@@ -134,13 +134,12 @@ class Gates(nn.Module):
         if self._bypassed:
             return
         inputs = named_arguments(decoder.forward, args, kwargs)
-        cache = inputs.get(cache_argument(decoder), inputs.get("past_key_values"))
         weight, bias = self()
         masking = not self.training or self.config.mask_in_training
         threshold = self.threshold if masking else -math.inf
-        self._pass = _Pass(
-            weight.unbind(), bias.unbind(), threshold, *real_and_first(inputs, cache)
-        )
+        # A document's first token is the one that later tokens attend to most, so it never skips.
+        real, first = real_and_first(inputs, cache_in(inputs))
+        self._pass = _Pass(weight.unbind(), bias.unbind(), threshold, real, first)
 
     def _read_residual(self, branch: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         if (current := self._pass) is None:

@@ -1,4 +1,4 @@
-"""Opens a model's config, tokenizer and weights, from a folder or the hub."""
+"""Opens a model's config, tokenizer and weights, from a folder or the hub, or makes new weights."""
 
 import copy
 import dataclasses
@@ -9,12 +9,21 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
-from transformers.utils import cached_file
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+)
 
 from megaplug.config import ModelArguments
 from megaplug.config.checking import nearest
 from megaplug.errors import ConfigError, MegaplugError, ModelError
+from megaplug.models.checkpoint import Checkpoint, optional_file
+from megaplug.models.k2_horizon import K2HorizonConfig
+from megaplug.models.routers import ADDED_BIAS, add_selection_biases, find_routers
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +31,10 @@ log = logging.getLogger(__name__)
 def load_config(arguments: ModelArguments) -> Any:
     """The model's own config, with the extra keys of the `model` block applied."""
     with _opening(arguments, "config") as path:
-        config = AutoConfig.from_pretrained(path, trust_remote_code=arguments.trust_remote_code)
+        if arguments.from_scratch:
+            config = _scratch_config(arguments.scratch_config)
+        else:
+            config = AutoConfig.from_pretrained(path, trust_remote_code=arguments.trust_remote_code)
     fields = _fields(config)
     for key, value in arguments.extra.items():
         if key not in fields:
@@ -37,6 +49,12 @@ def load_config(arguments: ModelArguments) -> Any:
         except Exception as error:  # the config's validators raise types of their own
             raise ConfigError(f"model.{key} cannot be {value!r}. {_gist(error)}") from error
     return config
+
+
+def fit_to_tokenizer(config: Any, tokenizer: Any) -> None:
+    """Gives a new model its tokenizer's special tokens, and a row for each of its tokens."""
+    config.vocab_size = max(config.vocab_size, len(tokenizer))
+    config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
 
 
 def warn_of_unused_keys(arguments: ModelArguments, config: Any) -> None:
@@ -55,7 +73,8 @@ def load_tokenizer(arguments: ModelArguments, config: Any) -> Any:
 
     AutoTokenizer rebuilds the pipeline from a class name, and so drops SmolLM2's digit splitting.
     """
-    with _opening(arguments, "tokenizer") as path:
+    key = "tokenizer_name_or_path" if arguments.tokenizer_name_or_path else "model_name_or_path"
+    with _opening(arguments, "tokenizer", key) as path:
         tokenizer: Any
         if optional_file(path, "tokenizer.json"):
             tokenizer = PreTrainedTokenizerFast.from_pretrained(path, trust_remote_code=False)
@@ -64,7 +83,7 @@ def load_tokenizer(arguments: ModelArguments, config: Any) -> Any:
                 path, trust_remote_code=arguments.trust_remote_code
             )
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ModelError(f"model.model_name_or_path: {path} holds no tokenizer.json.")
+        raise ModelError(f"model.{key}: {path} holds no tokenizer.json.")
     for role in ("bos", "eos"):
         token_id = getattr(config, f"{role}_token_id", None)
         token_id = token_id[0] if isinstance(token_id, list) else token_id
@@ -73,13 +92,29 @@ def load_tokenizer(arguments: ModelArguments, config: Any) -> Any:
     return tokenizer
 
 
+def stop_token_ids(arguments: ModelArguments, config: Any) -> list[int]:
+    """The tokens at which generation ends. A chat model often names more than one."""
+    ids = config.eos_token_id
+    with _opening(arguments, "generation config") as path:
+        if optional_file(path, "generation_config.json"):
+            ids = GenerationConfig.from_pretrained(path).eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
 def build_skeleton(arguments: ModelArguments, config: Any) -> Any:
     """The model without weights: enough to check a job against it before anything large loads."""
-    with _opening(arguments, "model"), torch.device("meta"):
+    with torch.device("meta"):
+        return build_new(arguments, config, torch.float32, "eager")
+
+
+def build_new(arguments: ModelArguments, config: Any, dtype: torch.dtype, attention: str) -> Any:
+    """The model with random weights."""
+    with _opening(arguments, "model"):
         return AutoModelForCausalLM.from_config(
             copy.deepcopy(config),
+            dtype=dtype,
             trust_remote_code=arguments.trust_remote_code,
-            attn_implementation="eager",
+            attn_implementation=attention,
         )
 
 
@@ -88,6 +123,8 @@ def load_weights(
 ) -> Any:
     """The pretrained model, on the CPU."""
     with _opening(arguments, "weights") as path:
+        if isinstance(config, K2HorizonConfig):
+            _require_experts(arguments, config)
         model, report = AutoModelForCausalLM.from_pretrained(
             path,
             config=copy.deepcopy(config),
@@ -111,38 +148,58 @@ def load_weights(
             "is unknown. Save a gated model with megaplug.save. To rescue this one, attach gates "
             "to it in transformers, and load its weights into that with strict=False."
         )
+    if any(key.endswith(ADDED_BIAS) for key in report["unexpected_keys"]):
+        _restore_added_biases(model, path)
     return model
 
 
-def optional_file(path: str, name: str) -> str | None:
-    """The local path of one of a model's files, or None if the model has no such file."""
-    found: str | None = cached_file(
-        path,
-        name,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
-    return found
+def _require_experts(arguments: ModelArguments, config: Any) -> None:
+    """transformers stacks whichever experts it finds, and cannot say which one is amiss."""
+    stacks = {
+        name: parameter.shape
+        for name, parameter in build_skeleton(arguments, config).named_parameters()
+        if parameter.ndim == 3
+    }
+    owners = tuple({name.partition("experts.")[0] + "experts." for name in stacks})
+    checkpoint = Checkpoint.at(str(arguments.model_name_or_path))
+    checkpoint.require(stacks, spare=lambda name: not name.startswith(owners))
+
+
+@torch.no_grad()
+def _restore_added_biases(model: Any, path: str) -> None:
+    add_selection_biases(model, find_routers(model))
+    biases = {name: p for name, p in model.named_parameters() if name.endswith(ADDED_BIAS)}
+    checkpoint = Checkpoint.at(path)
+    checkpoint.require({name: bias.shape for name, bias in biases.items()}, spare=lambda _: True)
+    for name, bias in biases.items():
+        bias.copy_(checkpoint.read(name))
+    log.info("Restored the routers' selection biases, which transformers reports as unexpected.")
+
+
+def _scratch_config(keys: dict[str, Any]) -> Any:
+    if keys.get("model_type") not in CONFIG_MAPPING:
+        raise ConfigError(
+            f"model.scratch_config.model_type cannot be {keys.get('model_type')!r}. "
+            "Allowed: k2_horizon, or a model type of transformers."
+        )
+    known = _fields(AutoConfig.for_model(keys["model_type"])) | {"rope_theta", "rope_scaling"}
+    if unknown := sorted(keys.keys() - known):
+        raise ConfigError(
+            f"model.scratch_config.{unknown[0]} is not a key of {keys['model_type']}. "
+            f"The nearest is {nearest(unknown[0], known)}."
+        )
+    return AutoConfig.for_model(**copy.deepcopy(keys))
 
 
 @contextmanager
-def _opening(arguments: ModelArguments, part: str) -> Iterator[str]:
-    path = arguments.model_name_or_path
-    if not path:
-        raise ConfigError(
-            "model.model_name_or_path is not set. Allowed: a folder or a hub id. For the main job, "
-            "add +experiment=gateskip; for a `model:` block of your own, see docs/configuration.md."
-        )
-    could_be_hub_id = path.count("/") <= 1 and not path.startswith(("/", "."))
-    if not os.path.isdir(path) and (os.path.exists(path) or not could_be_hub_id):
-        raise ConfigError(
-            f"model.model_name_or_path cannot be {path!r}: it is not a folder. "
-            "Allowed: a model's folder or a hub id."
-        )
-    if os.path.isdir(path) and not os.path.exists(os.path.join(path, "config.json")):
-        inner = os.path.join(path, "model")
-        hint = f" Did you mean {inner}?" if os.path.isdir(inner) else ""
-        raise ConfigError(f"model.model_name_or_path: {path} holds no config.json.{hint}")
+def _opening(
+    arguments: ModelArguments, part: str, key: str = "model_name_or_path"
+) -> Iterator[str]:
+    """Yields the path under `key`, and words what goes wrong in reading from it."""
+    if arguments.from_scratch and key == "model_name_or_path":
+        key, path = "scratch_config", "a new model"
+    else:
+        _check_path(key, path := getattr(arguments, key))
     try:
         yield path
     except MegaplugError:
@@ -152,8 +209,27 @@ def _opening(arguments: ModelArguments, part: str) -> Iterator[str]:
         if "trust_remote_code" in str(error) and not arguments.trust_remote_code:
             advice = " If you trust its code, set model.trust_remote_code=true."
         raise ModelError(
-            f"model.model_name_or_path: cannot load the {part} of {path}. {_gist(error)}{advice}"
+            f"model.{key}: cannot load the {part} of {path}. {_gist(error)}{advice}"
         ) from error
+
+
+def _check_path(key: str, path: str | None) -> None:
+    if not path:
+        raise ConfigError(
+            f"model.{key} is not set. Allowed: a folder or a hub id. For the main job, "
+            "add +experiment=gateskip; for a `model:` block of your own, see docs/configuration.md."
+        )
+    could_be_hub_id = path.count("/") <= 1 and not path.startswith(("/", "."))
+    if not os.path.isdir(path) and (os.path.exists(path) or not could_be_hub_id):
+        raise ConfigError(
+            f"model.{key} cannot be {path!r}: it is not a folder. "
+            "Allowed: a model's folder or a hub id."
+        )
+    needs_config = key == "model_name_or_path" and os.path.isdir(path)
+    if needs_config and not os.path.exists(os.path.join(path, "config.json")):
+        inner = os.path.join(path, "model")
+        hint = f" Did you mean {inner}?" if os.path.isdir(inner) else ""
+        raise ConfigError(f"model.{key}: {path} holds no config.json.{hint}")
 
 
 def _fields(config: Any) -> set[str]:

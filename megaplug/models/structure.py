@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ _ROLES = {
     "attention": (("input_layernorm", "ln_1"), ("self_attn", "attention", "attn")),
     "mlp": (("post_attention_layernorm", "ln_2"), ("mlp", "block_sparse_moe", "feed_forward")),
 }
-_KEYS_OR_VALUES = re.compile(r"(\w+\.)?(k_proj|v_proj|kv_\w+)\.")
+_KEYS_OR_VALUES = re.compile(r"(\w+\.)?(k_proj|v_proj|v_router|v_experts|kv_\w+)\.")
 _FUSED_QKV = re.compile(r"(qkv_proj|query_key_value|c_attn)\.")
 _EXPERTS = re.compile(r"experts\.")
 
@@ -77,6 +77,12 @@ def named_arguments(
 def cache_argument(module: nn.Module) -> str:
     """The name under which a module takes its KV cache, which varies by transformers release."""
     return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
+
+
+def cache_in(values: Mapping[str, Any]) -> Any:
+    """The KV cache among a model's arguments or outputs, under either name, or None."""
+    caches = (values[name] for name in ("cache", "past_key_values") if name in values)
+    return next((cache for cache in caches if cache is not None), None)
 
 
 def _skippable_flops(body: nn.Module, config: Any) -> int:

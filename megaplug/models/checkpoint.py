@@ -1,0 +1,200 @@
+"""A checkpoint's tensors, read one at a time, under the names of a K2-Horizon model in memory.
+
+Experts may be stored one by one, stacked, or with gate and up fused as transformers holds them.
+"""
+
+import contextlib
+import functools
+import itertools
+import json
+import re
+import zipfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import cached_file
+
+from megaplug.errors import ModelError
+
+Shapes = Mapping[str, Sequence[int]]
+# Pages that have been read count as memory until their file is closed, so none stays open.
+Opener = Callable[[], AbstractContextManager[Callable[[str], Tensor]]]
+
+_FILES = ("model.safetensors", "pytorch_model.bin")
+_RENAMES = (
+    (r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.", ""),
+    (r"\bblock_sparse_moe\.", "mlp."),  # Mixtral's names
+    (r"\.w1\.", ".gate_proj."),
+    (r"\.w2\.", ".down_proj."),
+    (r"\.w3\.", ".up_proj."),
+    (r"(experts(\.\w+_proj)?)$", r"\1.weight"),
+)
+_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class _Entry:
+    open: Opener
+    key: str
+    shape: tuple[int, ...]
+
+
+class Checkpoint:
+    def __init__(self, label: str, entries: Sequence[_Entry]) -> None:
+        self.label = label
+        self._entries = dict(zip(_plain_names([e.key for e in entries]), entries, strict=True))
+        if len(self._entries) < len(entries):
+            raise ModelError(f"{label} holds some tensors twice.")
+
+    @classmethod
+    def at(cls, path: str) -> "Checkpoint":
+        """Of a folder or a hub id. Only the files' headers are read."""
+        entries = []
+        for file in _weight_files(path):
+            opener = functools.partial(_opened, file)
+            with _reading(file):
+                entries += [_Entry(opener, key, shape) for key, shape in _shapes_in(file).items()]
+        return cls(path, entries)
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "Checkpoint":
+
+        def opener() -> AbstractContextManager[Callable[[str], Tensor]]:
+            return contextlib.nullcontext(tensors.__getitem__)
+
+        return cls("The model", [_Entry(opener, key, tuple(t.shape)) for key, t in tensors.items()])
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._entries.keys()
+
+    def require(self, shapes: Shapes, spare: Callable[[str], bool]) -> None:
+        """Refuses a checkpoint that lacks one of `shapes`, or holds more that is not `spare`."""
+        wanted = {
+            stored: size
+            for name, shape in shapes.items()
+            for stored, size in self._pieces(name, shape).items()
+        }
+        found = {name: entry.shape for name, entry in self._entries.items()}
+        faults = {
+            "Missing": [name for name in wanted if name not in found],
+            "Left over": [name for name in found if name not in wanted and not spare(name)],
+            "Of another shape": [
+                f"{name} is {found[name]}, not {shape}"
+                for name, shape in wanted.items()
+                if found.get(name, shape) != shape
+            ],
+        }
+        if listed := [f"{kind}: {_some(names)}." for kind, names in faults.items() if names]:
+            raise ModelError(f"{self.label} does not match its config. {' '.join(listed)}")
+
+    def read(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
+        """A new fp32 tensor. A stack of experts needs its `shape`."""
+        shape = self._entries[name].shape if shape is None else shape
+        pieces = [self._entries[stored] for stored in self._pieces(name, shape)]
+        whole = torch.empty(tuple(shape), dtype=torch.float32)
+        slots = list(whole) if len(pieces[0].shape) < whole.ndim else [whole]
+        pairs = zip(pieces, slots, strict=True)
+        for opener, group in itertools.groupby(pairs, lambda pair: pair[0].open):
+            with opener() as tensor_at:
+                for piece, slot in group:
+                    stored = tensor_at(piece.key)
+                    if not stored.is_floating_point():
+                        raise ModelError(f"{piece.key} is {stored.dtype} in {self.label}.")
+                    if stored.shape != slot.shape:  # fused: gate's rows, then up's
+                        stored = stored.chunk(2, dim=1)[".up_proj." in name]
+                    slot.copy_(stored.detach())
+        return whole
+
+    def _pieces(self, name: str, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
+        """The stored tensors that make up one of the model's, with the shapes they must have."""
+        if len(shape) != 3 or name in self._entries:
+            return {name: tuple(shape)}
+        experts, outputs, inputs = shape
+        if (fused := re.sub(r"\.(gate|up)_proj\.", ".gate_up_proj.", name)) in self._entries:
+            return {fused: (experts, 2 * outputs, inputs)}
+        return {
+            name.replace("experts.", f"experts.{n}."): (outputs, inputs) for n in range(experts)
+        }
+
+
+def optional_file(path: str, name: str) -> str | None:
+    """The local path of one of a model's files, or None if the model has no such file."""
+    found: str | None = cached_file(
+        path,
+        name,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return found
+
+
+def _plain_names(keys: list[str]) -> list[str]:
+    """Without what a wrapper or a parent model has put in front, and with `model.` in place."""
+    for pattern, replacement in _RENAMES:
+        keys = [re.sub(pattern, replacement, key) for key in keys]
+    first = "layers.0.input_layernorm.weight"
+    decoder = next((key.removesuffix(first) for key in keys if key.endswith(first)), "model.")
+    outer = decoder.removesuffix("model.")
+    return [
+        "model." + key.removeprefix(decoder)
+        if key.startswith(decoder) and not key.endswith("lm_head.weight")
+        else key.removeprefix(outer)
+        for key in keys
+    ]
+
+
+def _weight_files(path: str) -> list[str]:
+    for name in _FILES:
+        if single := optional_file(path, name):
+            return [single]
+        if index := optional_file(path, f"{name}.index.json"):
+            with _reading(index):
+                shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+            files = {shard: optional_file(path, shard) for shard in shards}
+            if absent := [shard for shard, file in files.items() if file is None]:
+                raise ModelError(f"{path} lacks {_some(absent)}.")
+            return list(map(str, files.values()))
+    raise ModelError(
+        f"{path} holds no weights: neither {' nor '.join(_FILES)}, whole or in shards."
+    )
+
+
+def _shapes_in(file: str) -> dict[str, tuple[int, ...]]:
+    if not file.endswith(".safetensors"):
+        return {key: tuple(tensor.shape) for key, tensor in _unpickled(file).items()}
+    with safe_open(file, "pt") as tensors:
+        keys = tensors.keys()
+        return {key: tuple(tensors.get_slice(key).get_shape()) for key in keys}
+
+
+@contextlib.contextmanager
+def _opened(file: str) -> Iterator[Callable[[str], Tensor]]:
+    if not file.endswith(".safetensors"):
+        yield _unpickled(file).__getitem__
+        return
+    with safe_open(file, "pt") as tensors:
+        yield tensors.get_tensor
+
+
+def _unpickled(file: str) -> dict[str, Tensor]:
+    return dict(torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file)))
+
+
+@contextlib.contextmanager
+def _reading(file: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # safetensors, pickle and json share no base class
+        reason = str(error).partition("\n")[0]
+        raise ModelError(f"{file} cannot be read: {reason}") from error
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more
