@@ -1,8 +1,8 @@
 """Applies the techniques to a model. The trainer and a user's own loop both come through here.
 
-The order matters. Gates go in first, because the loss reads them. The loss then wraps the root
-forward, where FSDP has the head gathered. Sharding comes after both, and the optimizer last: one
-built before sharding holds parameters that are no longer the model's.
+The order matters. Gates and the balancer go in first, because the loss reads them. The loss then
+wraps the root forward, where FSDP has the head gathered. Sharding comes after that, and the
+optimizer last: one built before sharding holds parameters that are no longer the model's.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from megaplug.balance import Balancer
 from megaplug.config import ChunkLossPlanConfig, GateSkipConfig, LossArguments
 from megaplug.errors import ModelError
 from megaplug.gateskip.calibration import calibrate
@@ -27,6 +28,12 @@ class Attachment:
         self._model = model
         self._objective = objective
 
+    @property
+    def expert_loads(self) -> dict[str, Tensor]:
+        """Each router's (experts,) tokens in the last step, over all ranks, by its branch."""
+        balancer = self._objective.balancer
+        return {} if balancer is None else balancer.last_step
+
     def begin_step(self, micro_batches: Sequence[Mapping[str, Tensor]]) -> None:
         """Announces this rank's micro-batches, so that each one's loss is its share of the step.
 
@@ -35,7 +42,7 @@ class Attachment:
         self._objective.step = StepSize.count(micro_batches)
 
     def end_step(self) -> dict[str, float]:
-        """Moves the budget and threshold, and returns the step's losses over all ranks.
+        """Moves the budget, threshold and router biases; returns the step's figures over all ranks.
 
         Call it once a step on every rank, after the last backward pass.
         """
@@ -43,7 +50,9 @@ class Attachment:
         if self.gates is not None:
             self.gates.end_step(self.steps_done)
         budget = 1.0 if self.gates is None else self.gates.budget
-        return {**self._objective.end_step(), "gateskip/budget": budget}
+        balancer = self._objective.balancer
+        balance = {} if balancer is None else balancer.end_step()
+        return {**self._objective.end_step(), "gateskip/budget": budget, **balance}
 
     def calibrate(self, batches: Sequence[Mapping[str, Tensor]]) -> float:
         """Sets the threshold so that the budget is kept on these batches; returns the share kept.
@@ -70,14 +79,17 @@ def attach(
         gateskip: adds gates. A model from `megaplug.load` keeps the ones that it has, and
             without this argument stays at its saved budget.
         chunk_loss: computes the head and cross-entropy in chunks of tokens.
-        loss: how the cross-entropy is normalised, and the weight of the router term.
+        loss: how the cross-entropy is normalised, and how routers are balanced.
     """
     if isinstance(model.forward, Objective):
         raise ModelError("This model is attached already. Call attach once, with every technique.")
-    # Made before anything is changed, so that a head that it refuses leaves the model as it was.
-    objective = Objective(model, loss or LossArguments(), chunk_loss)
+    loss = loss or LossArguments()
+    # Made before anything is changed, so that what it refuses leaves the model as it was.
+    objective = Objective(model, loss, chunk_loss)
     if gateskip is not None and gateskip.enabled:
         install_gates(model, gateskip)
     objective.gates = gates_of(model)
+    if objective.routers:
+        objective.balancer = Balancer(model, objective.routers, loss.router_bias_update_rate)
     model.forward = objective
     return Attachment(model, objective)

@@ -16,11 +16,16 @@ from torch.distributed.tensor import DTensor
 from megaplug import ranks
 from megaplug.config import GateSkipConfig, ModelArguments
 from megaplug.errors import ModelError
-from megaplug.gateskip.gates import ATTRIBUTE, gates_of, install_gates
-from megaplug.models.loading import load_config, load_weights, optional_file
+from megaplug.gateskip.gates import ATTRIBUTE, Gates, gates_of, install_gates
+from megaplug.models.checkpoint import optional_file
+from megaplug.models.loading import load_config, load_weights
+from megaplug.models.routers import has_added_biases
+from megaplug.models.structure import find_branches
 from megaplug.publishing import publishing
 
-FORMAT_VERSION = 1
+# Version 2 is version 1 with selection biases that the model's own class lacks. Only a folder that
+# has them says 2, since a reader of version 1 would leave them out.
+FORMAT_VERSION = 2
 MANIFEST = "megaplug.json"
 GATE_WEIGHTS = "gateskip.safetensors"
 
@@ -59,7 +64,8 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
     prefix = f"{ATTRIBUTE}."
     gate_names = [name for name in weights if name.startswith(prefix)]
     gate_weights = {name.removeprefix(prefix): weights.pop(name) for name in gate_names}
-    manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "gateskip": None}
+    version = FORMAT_VERSION if has_added_biases(model) else 1
+    manifest: dict[str, Any] = {"format_version": version, "gateskip": None}
     with publishing(folder) as draft:
         model.save_pretrained(draft, state_dict=weights)
         if tokenizer is not None:
@@ -79,6 +85,8 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
 
 def saved_gates(arguments: ModelArguments) -> SavedGates | None:
     """What a model's manifest says of its gates, or None if it has none."""
+    if arguments.from_scratch:
+        return None
     path = str(arguments.model_name_or_path)
     manifest_path = optional_file(path, MANIFEST)
     if manifest_path is None:
@@ -106,18 +114,29 @@ def saved_gates(arguments: ModelArguments) -> SavedGates | None:
 
 def restore_gates(model: Any, arguments: ModelArguments) -> None:
     """Installs the gates that were saved with a model, if any were."""
-    if (saved := saved_gates(arguments)) is None:
-        return
-    path = str(arguments.model_name_or_path)
+    if (saved := saved_gates(arguments)) is not None:
+        _load_gates(install_gates(model, saved.config), saved, str(arguments.model_name_or_path))
+
+
+def _load_gates(gates: Gates, saved: SavedGates, path: str) -> None:
     if (weights_path := optional_file(path, GATE_WEIGHTS)) is None:
         raise ModelError(f"{path} was saved with gates, but its {GATE_WEIGHTS} is missing.")
-    gates = install_gates(model, saved.config)
     if gates.names != saved.branches:
         raise ModelError(f"The gates in {path} were saved for other branches than this model's.")
     try:
         gates.load_state_dict(load_file(weights_path))
     except (SafetensorError, RuntimeError) as error:
         raise ModelError(f"The gates in {path} are damaged or not this model's: {error}") from error
+
+
+def saved_means(arguments: ModelArguments, skeleton: Any) -> dict[str, float] | None:
+    """The mean of each saved gate by its branch's name, without loading the model's weights."""
+    if (saved := saved_gates(arguments)) is None:
+        return None
+    flops = {branch.name: branch.flops for branch in find_branches(skeleton)}
+    gates = Gates(saved.config, skeleton.config.hidden_size, flops)
+    _load_gates(gates, saved, str(arguments.model_name_or_path))
+    return dict(zip(gates.names, gates.means.tolist(), strict=True))
 
 
 def _whole_weights(model: Any) -> dict[str, Tensor]:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from megaplug import ranks
+from megaplug.balance import Balancer
 from megaplug.config import ChunkLossPlanConfig, LossArguments
-from megaplug.errors import TrainingError
+from megaplug.errors import TrainingError, UnsupportedModelError
 from megaplug.gateskip.gates import Gates
 from megaplug.losses import normalisation
 from megaplug.losses.chunked import weighted_cross_entropy
 from megaplug.models.head import find_head, run_to_head
+from megaplug.models.routers import Router, find_routers
 from megaplug.models.structure import named_arguments
 
 log = logging.getLogger(__name__)
@@ -30,14 +32,18 @@ class Objective:
         functools.update_wrapper(self, model.forward, updated=())
         self.model_forward = model.forward
         self.loss_type = loss.loss_type
-        self.router_coef = _router_coefficient(model.config, loss)
+        self.routers = find_routers(model)
+        self.router_coef = _router_coefficient(model.config, self.routers, loss)
+        self.per_router = loss.router_aux_loss_type == "per_router"
         self.plan = plan
         self.head = find_head(model, plan.apply_module) if plan else None
         self.gates: Gates | None = None
+        self.balancer: Balancer | None = None
         self.step: normalisation.StepSize | None = None
         self.token_losses = torch.empty(0)  # (batch, seq) of the latest call, 0 without a target
         self._device = model.device
         self._sums: Tensor | None = None
+        self._warned = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = named_arguments(self.model_forward, args, kwargs)
@@ -48,7 +54,7 @@ class Objective:
         inputs.pop("shift_labels", None)
         as_tuple = inputs.pop("return_dict", None) is False
         items = inputs.pop("num_items_in_batch", None)
-        if self.router_coef:
+        if self.router_coef and not self.per_router:
             inputs["output_router_logits"] = True
 
         scales = normalisation.scales(self.loss_type, targets, tokens, self.step, items)
@@ -59,7 +65,7 @@ class Objective:
             sparsity = self.gates.sparsity_loss() * scales.sparsity
             loss = loss + self.gates.config.sparsity_lambda * sparsity
         if self.router_coef and tokens > 0:  # transformers' balance loss is NaN for padding alone
-            router = _router_loss(output) * scales.router
+            router = self._router_loss(output) * scales.router
             loss = loss + self.router_coef * router
 
         if torch.is_grad_enabled():
@@ -108,21 +114,52 @@ class Objective:
         self.token_losses = losses.detach().view(targets.shape)
         return output, total
 
+    def _router_loss(self, output: Any) -> Tensor:
+        balance = getattr(output, "aux_loss", None)
+        if self.per_router and self.balancer is not None:
+            balance = self.balancer.per_router_loss()
+        if not isinstance(balance, Tensor):
+            raise TrainingError(
+                "This model returns no router balance loss. "
+                "Set model.loss_cfg.router_aux_loss_coef=0."
+            )
+        cut_off = torch.is_grad_enabled() and not balance.requires_grad
+        if (
+            cut_off
+            and not self._warned
+            and any(r.module.weight.requires_grad for r in self.routers)
+        ):
+            self._warned = True
+            log.warning(
+                "Reentrant gradient checkpointing cuts the routers off from their balance loss. "
+                "Pass gradient_checkpointing_kwargs={'use_reentrant': False}."
+            )
+        return balance.float()
 
-def _router_coefficient(config: Any, loss: LossArguments) -> float:
-    if not hasattr(config, "output_router_logits"):
-        if loss.router_aux_loss_coef:
-            log.warning("router_aux_loss_coef has no effect: this model has no routers.")
+
+def _router_coefficient(config: Any, routers: list[Router], loss: LossArguments) -> float:
+    """The weight of the router term. Options that the model's routers cannot serve are refused."""
+    coefficient, per_router = loss.router_aux_loss_coef, loss.router_aux_loss_type == "per_router"
+    # A dense K2-Horizon has the keys of a sparse one.
+    has_formula = hasattr(config, "output_router_logits") and getattr(config, "sparse_layers", True)
+    if not routers and not has_formula:
+        if coefficient or loss.router_bias_update_rate:
+            key = "router_aux_loss_coef" if coefficient else "router_bias_update_rate"
+            log.warning("%s has no effect: this model has no routers.", key)
         return 0.0
-    if loss.loss_type == "raw" and not loss.router_aux_loss_coef and config.output_router_logits:
-        return float(getattr(config, "router_aux_loss_coef", 0.0))  # part of the model's own loss
-    return loss.router_aux_loss_coef
-
-
-def _router_loss(output: Any) -> Tensor:
-    balance = getattr(output, "aux_loss", None)
-    if not isinstance(balance, Tensor):
-        raise TrainingError(
-            "This model returns no router balance loss. Set model.loss_cfg.router_aux_loss_coef=0."
+    if not routers and (per_router or loss.router_bias_update_rate):
+        raise UnsupportedModelError(
+            f"The routers of {config.model_type} do not choose the best k under a softmax or a "
+            "sigmoid. Set model.loss_cfg.router_aux_loss_type=model and "
+            "model.loss_cfg.router_bias_update_rate=0."
         )
-    return balance.float()
+    if not has_formula and not per_router:
+        if coefficient:
+            log.warning(
+                "router_aux_loss_coef has no effect: this model has no balance loss of its own. "
+                "router_aux_loss_type=per_router gives it one."
+            )
+        return 0.0
+    if loss.loss_type == "raw" and not coefficient and has_formula and config.output_router_logits:
+        return float(getattr(config, "router_aux_loss_coef", 0.0))  # part of the model's own loss
+    return coefficient

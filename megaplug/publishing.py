@@ -9,13 +9,20 @@ from pathlib import Path
 @contextmanager
 def publishing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which becomes `path` only if the block ends without error."""
-    draft = path.with_name(f".{path.name}.partial")
-    _remove(draft)
-    try:
+    with scratch_beside(path, "partial") as draft:
         yield draft
         draft.replace(path)
+
+
+@contextmanager
+def scratch_beside(path: Path, suffix: str) -> Iterator[Path]:
+    """Yields a hidden path on the same disk as `path`, and removes whatever is put there."""
+    scratch = path.with_name(f".{path.name}.{suffix}")
+    _remove(scratch)
+    try:
+        yield scratch
     finally:
-        _remove(draft)
+        _remove(scratch)
 
 
 def _remove(path: Path) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from megaplug import model_folder
+from megaplug.app.exporting import export_obstacle
 from megaplug.app.launch import count_ranks, local_device
-from megaplug.app.saved_model import export_obstacle
 from megaplug.app.setting import Setting, check_row_length, check_token_ids, context_of, settle
 from megaplug.config import JobConfig
 from megaplug.data.corpus import build_corpus
@@ -50,7 +50,7 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
     eval_rows = spread(corpus.scorable(), job.eval.max_rows) if job.eval.enabled else []
     check_token_ids(corpus.train + corpus.held_out, skeleton)
     plan = Plan(setting, world_size, corpus.train, eval_rows, reason)
-    _announce(plan)
+    _announce(plan, skeleton)
     return plan
 
 
@@ -72,7 +72,7 @@ def _rehearse(setting: Setting, skeleton: Any) -> None:
         raise ConfigError("model.freeze leaves nothing to train. Allowed: narrower patterns.")
 
 
-def _announce(plan: Plan) -> None:
+def _announce(plan: Plan, skeleton: Any) -> None:
     job, device = plan.setting.job, local_device()
     steps, rows = job.train.steps, job.train.batch_size
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
@@ -84,6 +84,8 @@ def _announce(plan: Plan) -> None:
         "bf16" if plan.setting.dtype == torch.bfloat16 else "fp32",
         "Triton" if device.type == "cuda" else "PyTorch reference",
     )
+    if job.model.from_scratch:
+        log.info("The model is new: %s random weights.", f"{skeleton.num_parameters():,}")
     log.info(
         "Size: %d steps of %d rows of up to %d tokens, in micro-batches of %d (%.3g epochs).",
         *(steps, rows, job.data.seq_len, plan.setting.rows_at_once),

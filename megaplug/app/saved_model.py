@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from megaplug import model_folder
+from megaplug.app.exporting import export, export_obstacle
 from megaplug.app.launch import local_device
 from megaplug.app.opening import claimed_folder, logging_if
 from megaplug.app.setting import (
@@ -21,21 +22,17 @@ from megaplug.app.setting import (
     context_of,
     settle,
 )
+from megaplug.balance import describe
 from megaplug.config import JobConfig
 from megaplug.data.corpus import held_out_rows
 from megaplug.data.rows import Row, spread
-from megaplug.errors import ExportError
+from megaplug.errors import ConfigError, ExportError
 from megaplug.evaluation.generation import encode_prompts, generate
 from megaplug.evaluation.perplexity import score
-from megaplug.export.folding import fold_gates
-from megaplug.export.llama_check import PROBE_TEXT, check_in_llama_cpp
-from megaplug.export.writer import obstacle, write_gguf
 from megaplug.gateskip.gates import gates_of
 from megaplug.reporting.reporter import Reporter
 
 log = logging.getLogger(__name__)
-
-CHECKED_TOKENS = 256
 
 
 def open_model(setting: Setting, device: torch.device) -> Any:
@@ -50,7 +47,7 @@ def evaluate(setting: Setting, model: Any, rows: Sequence[Row], reporter: Report
     figures = {"eval/perplexity": result.perplexity, "eval/tokens": result.tokens}
     if (gates := gates_of(model)) is not None:
         figures |= {"gateskip/kept": result.kept, "gateskip/budget": gates.budget}
-    reporter.record(figures)
+    reporter.record(figures | describe(result.expert_loads))
 
 
 def write_samples(setting: Setting, model: Any) -> None:
@@ -60,52 +57,6 @@ def write_samples(setting: Setting, model: Any) -> None:
         setting.folder.write_samples(samples)
     for prompt, text in samples:
         log.info("Sample: %s%s", prompt, text)
-
-
-def export(setting: Setting, rows: Sequence[Row], device: torch.device, reporter: Reporter) -> None:
-    """Writes the model with its gates folded in, and scores that on `rows` if there are any."""
-    job, folder = setting.job, setting.folder
-    log.info("Exporting.")
-    model = setting.load_model(
-        torch.float32, attention="sdpa" if job.export.format == "gguf" else "eager"
-    )
-    reporter.record({"export/folded": gates_of(model) is not None})
-    fold_gates(model)
-    if job.export.format == "hf":
-        model_folder.save(model, folder.folded, tokenizer=setting.tokenizer)
-    else:
-        reporter.record(_write_checked_gguf(setting, model, rows))
-    if rows:
-        setting.attach(model.to(device))
-        result = score(model, setting.batches(rows, device))
-        reporter.record({"export/perplexity": result.perplexity})
-    if reporter.summary.get("export/status") == "failed":
-        raise ExportError(
-            f"{folder.gguf} has failed its check ({reporter.summary['export/detail']}). "
-            f"The model in {job.model.model_name_or_path} is unharmed."
-        )
-
-
-def export_obstacle(setting: Setting, skeleton: Any) -> str | None:
-    """Why the job's export cannot be written, or None if it can."""
-    if setting.job.export.format == "hf":
-        return None
-    reason = obstacle(skeleton.config, setting.tokenizer)
-    return reason and f"{reason}. export.format=hf writes a plain folder instead"
-
-
-def _write_checked_gguf(setting: Setting, model: Any, rows: Sequence[Row]) -> dict[str, Any]:
-    tokenizer, path, dtype = setting.tokenizer, setting.folder.gguf, setting.job.export.dtype
-    write_gguf(model, tokenizer, str(setting.job.model.model_id), dtype, path)
-    tokens = max(rows, key=len).tolist() if rows else tokenizer(PROBE_TEXT)["input_ids"]
-    tokens = tokens[: min(CHECKED_TOKENS, model.config.max_position_embeddings)]
-    verdict = check_in_llama_cpp(path, model, tokenizer, tokens, dtype)
-    return {
-        "export/dtype": dtype,
-        "export/status": verdict.status,
-        "export/detail": verdict.detail,
-        **verdict.figures,
-    }
 
 
 def _held_out(setting: Setting, skeleton: Any) -> list[Row]:
@@ -118,6 +69,11 @@ def _held_out(setting: Setting, skeleton: Any) -> list[Row]:
 
 def run(command: str, job: JobConfig, path: Path) -> None:
     """Runs `eval`, `generate` or `export` alone."""
+    if job.model.from_scratch:
+        raise ConfigError(
+            f"model.model_name_or_path is not set, and {command} needs trained weights. "
+            "Allowed: a run's model/ folder, another model's folder, or a hub id."
+        )
     with (
         claimed_folder(command, job, path) as folder,
         logging_if(True, folder),

@@ -1,6 +1,7 @@
 """What every command settles before any weights load."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,15 @@ from megaplug.app.launch import local_device
 from megaplug.attachment import Attachment, attach
 from megaplug.config import GateSkipConfig, JobConfig
 from megaplug.data.batches import Batch, micro_batches
+from megaplug.data.corpus import training_documents
 from megaplug.data.rows import Row
+from megaplug.data.tokenizer import fit_tokenizer
 from megaplug.errors import ConfigError, DataError
 from megaplug.models import loading
 from megaplug.models.attention import usable_attention
 from megaplug.reporting.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,12 +48,17 @@ class Setting:
         """The job's model on the CPU, with the gates that it was saved with, if any."""
         arguments = self.job.model
         config = loading.load_config(arguments)
+        if arguments.from_scratch:
+            loading.fit_to_tokenizer(config, self.tokenizer)
+            return loading.build_new(arguments, config, dtype, attention or self.attention)
         model = loading.load_weights(arguments, config, dtype, attention or self.attention)
         model_folder.restore_gates(model, arguments)
         return model
 
     def with_model_at(self, path: Path) -> "Setting":
-        model = dataclasses.replace(self.job.model, model_name_or_path=str(path), extra={})
+        model = dataclasses.replace(
+            self.job.model, model_name_or_path=str(path), tokenizer_name_or_path=None, extra={}
+        )
         return dataclasses.replace(self, job=dataclasses.replace(self.job, model=model))
 
 
@@ -57,7 +67,10 @@ def settle(job: JobConfig, folder: RunFolder, world_size: int = 1) -> tuple[Sett
     config = loading.load_config(job.model)
     loading.warn_of_unused_keys(job.model, config)
     skeleton = loading.build_skeleton(job.model, config)
-    tokenizer = loading.load_tokenizer(job.model, config)
+    tokenizer = _tokenizer(job, config)
+    if job.model.from_scratch:
+        loading.fit_to_tokenizer(config, tokenizer)
+        skeleton = loading.build_skeleton(job.model, config)
     device = local_device()
     dtype = _compute_dtype(job.train.precision, device)
     attention = usable_attention(job.model.attn_implementation, type(skeleton), device, dtype)
@@ -84,6 +97,13 @@ def check_token_ids(rows: Sequence[Row], skeleton: Any) -> None:
         raise DataError(
             f"The tokenizer gives token {highest}, but the model's embedding has {known} rows."
         )
+
+
+def _tokenizer(job: JobConfig, config: Any) -> Any:
+    if job.model.from_scratch and not job.model.tokenizer_name_or_path:
+        log.info("Fitting a tokenizer of up to %d tokens to the training text.", config.vocab_size)
+        return fit_tokenizer(training_documents(job.data), config.vocab_size)
+    return loading.load_tokenizer(job.model, config)
 
 
 def _compute_dtype(precision: str, device: torch.device) -> torch.dtype:

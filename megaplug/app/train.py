@@ -12,6 +12,7 @@ import torch
 
 from megaplug import model_folder, ranks
 from megaplug.app import saved_model
+from megaplug.app.exporting import export
 from megaplug.app.launch import is_first_process, launch, leave_group
 from megaplug.app.opening import claimed_folder, logging_if
 from megaplug.app.preflight import Plan, plan_training
@@ -126,4 +127,4 @@ def _after_training(plan: Plan, device: torch.device, reporter: Reporter) -> Non
     if plan.export_obstacle:
         reporter.record({"export/skipped": plan.export_obstacle})
     elif setting.job.export.enabled:
-        saved_model.export(setting, plan.eval_rows, device, reporter)
+        export(setting, plan.eval_rows, device, reporter)

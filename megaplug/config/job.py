@@ -8,6 +8,8 @@ from megaplug.config.model import ModelArguments
 from megaplug.config.throttle import ThrottleConfig
 from megaplug.errors import ConfigError
 
+K_QUANTS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k")
+
 
 @dataclass
 class DataConfig(Section):
@@ -68,8 +70,9 @@ class GenerateConfig(Section):
 class ExportConfig(Section):
     enabled: bool = True
     format: str = option("gguf", choices=("gguf", "hf"))
-    dtype: str = option("f16", choices=("f32", "f16", "bf16", "q8_0", "q4_0"))
+    dtype: str = option("f16", choices=("f32", "f16", "bf16", "q8_0", "q4_0", *K_QUANTS))
     gates: str = option("fold", choices=("fold",))
+    check: bool = True
 
 
 @dataclass

@@ -16,6 +16,9 @@ ATTENTION_KERNELS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", 
 class LossArguments(Section):
     loss_type: str | None = option("raw", choices=LOSS_TYPES)
     router_aux_loss_coef: float = option(0.0, at_least=0)
+    _: KW_ONLY
+    router_aux_loss_type: str = option("model", choices=("model", "per_router"))
+    router_bias_update_rate: float = option(0.0, at_least=0, at_most=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,6 +42,8 @@ class ModelArguments(Section):
     loss_cfg: LossArguments = field(default_factory=LossArguments)
     enable_chunk_loss: bool = False
     chunkloss_plan: ChunkLossPlanConfig = field(default_factory=ChunkLossPlanConfig)
+    scratch_config: dict[str, Any] = field(default_factory=dict)
+    tokenizer_name_or_path: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -48,6 +53,14 @@ class ModelArguments(Section):
             self.model_id = self.model_id or os.path.basename(
                 os.path.abspath(self.model_name_or_path)
             )
+        elif self.from_scratch:
+            self.model_id = self.model_id or str(self.scratch_config.get("model_type"))
+        if self.tokenizer_name_or_path:
+            self.tokenizer_name_or_path = os.path.expanduser(self.tokenizer_name_or_path)
+
+    @property
+    def from_scratch(self) -> bool:
+        return bool(self.scratch_config) and not self.model_name_or_path
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:

@@ -82,6 +82,13 @@ def held_out_rows(config: DataConfig, tokenizer: Any) -> list[Row]:
     return Corpus([], tokenise(documents, tokenizer, config.seq_len)).scorable()
 
 
+def training_documents(config: DataConfig) -> list[str]:
+    """The documents of `data.train` that are not held out whole."""
+    documents = read_documents(config.train, "data.train", config.text_field)
+    chosen = held_out_documents(documents, config.held_out_share if config.eval is None else 0)
+    return [text for text in documents if text not in chosen]
+
+
 def held_out_documents(documents: Sequence[str], share: float) -> set[str]:
     """Chosen by content, so seed and file order change nothing, and copies stay on one side."""
     distinct = sorted(set(documents), key=lambda text: hashlib.sha256(text.encode()).digest())

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from megaplug import ranks
+from megaplug.balance import Loads
 from megaplug.data.batches import Batch
 from megaplug.gateskip.gates import gates_of
 from megaplug.losses.normalisation import targets_of
@@ -19,16 +20,21 @@ class Score:
     perplexity: float
     tokens: int
     kept: float  # the share of skippable FLOPs
+    expert_loads: Loads = field(default_factory=dict)
 
 
 def score(model: Any, batches: Sequence[Batch]) -> Score:
     """Scores an attached model on all ranks' batches. Every rank must call it."""
-    gates = gates_of(model)
+    gates, balancer = gates_of(model), model.forward.balancer
     sums = []
-    with evaluating(model), gates.measuring() if gates else nullcontext() as tally:
+    with (
+        evaluating(model),
+        gates.measuring() if gates else nullcontext() as tally,
+        balancer.measuring() if balancer else nullcontext({}) as loads,
+    ):
         for batch in batches:
             model(**batch, use_cache=False)
             targets = (targets_of(batch) >= 0).sum()
             sums.append(torch.stack([model.forward.token_losses.double().sum(), targets]))
     loss, tokens = ranks.summed(torch.stack(sums).sum(0))
-    return Score(float((loss / tokens).exp()), int(tokens), tally.kept() if tally else 1.0)
+    return Score(float((loss / tokens).exp()), int(tokens), tally.kept() if tally else 1.0, loads)

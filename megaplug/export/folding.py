@@ -1,6 +1,7 @@
 """Replaces each gate by its mean, for runtimes that have no gates."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,18 @@ _LAST_PROJECTION = re.compile(
 )
 
 
+def folded_scales(model: Any, means: Mapping[str, float]) -> dict[str, float]:
+    """By parameter name, the factors that scale each branch's output by its gate's mean."""
+    names = {module: name for name, module in model.named_modules()}
+    scales: dict[str, float] = {}
+    for branch in find_branches(model):
+        parameters = branch.body.named_parameters(prefix=names[branch.body])
+        if not (last := [name for name, _ in parameters if _LAST_PROJECTION.search(name)]):
+            raise ExportError(f"Found no output projection in {type(branch.body).__name__}.")
+        scales |= dict.fromkeys(last, means[branch.name])
+    return scales
+
+
 @torch.no_grad()
 def fold_gates(model: Any) -> None:
     """Scales each branch's last projection by its gate's mean, and removes the gates.
@@ -23,10 +36,7 @@ def fold_gates(model: Any) -> None:
     """
     if (gates := gates_of(model)) is None:
         return
-    for branch, mean in zip(find_branches(model), gates.means.tolist(), strict=True):
-        last = [p for name, p in branch.body.named_parameters() if _LAST_PROJECTION.search(name)]
-        if not last:
-            raise ExportError(f"Found no output projection in {type(branch.body).__name__}.")
-        for parameter in last:
-            parameter.mul_(mean)
+    means = dict(zip(gates.names, gates.means.tolist(), strict=True))
+    for name, scale in folded_scales(model, means).items():
+        model.get_parameter(name).mul_(scale)
     remove_gates(model)

@@ -1,19 +1,27 @@
 """Runs an exported file in llama.cpp, and compares its tokens and logits with ours."""
 
+import functools
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from packaging.version import Version
 from torch import Tensor
 
-OLDEST_RUNTIME = "0.3.38"  # the first llama-cpp-python known to have the architecture
+from megaplug.config.job import K_QUANTS
+from megaplug.data.rows import encode_opening
+from megaplug.errors import ExportError
+from megaplug.export import runtime
+from megaplug.models.routers import Router, find_routers
+
 F32_LOGIT_LIMIT = 1e-3
 # Our side has the file's rounded weights, but llama.cpp also rounds activations to match them.
-KL_LIMITS = {"f16": 1e-3, "bf16": 5e-3, "q8_0": 2e-2, "q4_0": 2e-2}
+KL_LIMITS = {"f16": 1e-3, "bf16": 5e-3, **dict.fromkeys(("q8_0", "q4_0", *K_QUANTS), 2e-2)}
+# Rounding decides between experts that score almost alike, and the logits then part, though neither
+# side is wrong. So our routers' logits lean this far toward llama.cpp's choices.
+F32_LEAN, ROUNDED_LEAN = 1e-3, 0.1
 # Text on which ways of splitting differ: digits, runs of spaces, joiners and combining marks.
 PROBE_TEXT = (
     "It's 12345 o'clock; x  1, they'LL say.\n\n\tIndented  twice "
@@ -33,28 +41,27 @@ def check_in_llama_cpp(
     path: Path, model: Any, tokenizer: Any, tokens: Sequence[int], dtype: str
 ) -> Verdict:
     """Compares the file with `model`, on the CPU, at every position of `tokens`."""
+    if reason := runtime.obstacle():
+        return Verdict("unchecked", reason)
+    text = PROBE_TEXT + "".join(f"{token}a" for token in tokenizer.all_special_tokens)
+    normaliser = tokenizer.backend_tokenizer.normalizer  # at most NFC, which llama.cpp lacks
+    normalised = text if normaliser is None else normaliser.normalize_str(text)
     try:
-        import llama_cpp
-    except (ImportError, OSError, RuntimeError):
-        return Verdict("unchecked", "llama-cpp-python, the `llama` extra, is not installed")
-    if Version(llama_cpp.__version__) < Version(OLDEST_RUNTIME):
-        return Verdict(
-            "unchecked",
-            f"llama-cpp-python {llama_cpp.__version__} is too old for K2-Horizon; "
-            f"{OLDEST_RUNTIME} works",
-        )
-    try:
-        their_ids, theirs = _run(llama_cpp, path, tokens)
-    except (ValueError, RuntimeError) as error:
-        return Verdict("failed", f"llama.cpp cannot run the file: {error}")
-
-    if their_ids != tokenizer(PROBE_TEXT, add_special_tokens=False)["input_ids"]:
+        theirs = runtime.run(path, normalised, tokens)
+    except ExportError as error:
+        return Verdict("failed", str(error))
+    if theirs.ids != encode_opening(tokenizer, text):
         return Verdict("failed", "llama.cpp splits text into other tokens than the tokenizer does")
-    with torch.no_grad():
+
+    with ExitStack() as hooks, torch.no_grad():
+        for router in find_routers(model):
+            if (ranking := theirs.rankings.get(router.name)) is not None:
+                lean = F32_LEAN if dtype == "f32" else ROUNDED_LEAN
+                hook = functools.partial(_lean_toward, router, ranking.long(), lean)
+                hooks.enter_context(router.module.register_forward_hook(hook))
         ours = model(input_ids=torch.tensor([list(tokens)]), use_cache=False).logits[0]
-    logit_error = float((ours - theirs).abs().max())
-    ours, theirs = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
-    kl = float((ours.exp() * (ours - theirs)).sum(-1).mean())
+    distances = torch.tensor([_distances(*rows) for rows in zip(ours, theirs.logits, strict=True)])
+    logit_error, kl = float(distances[:, 0].max()), float(distances[:, 1].mean())
 
     if dtype == "f32":
         measure, value, limit = "largest logit error", logit_error, F32_LOGIT_LIMIT
@@ -67,23 +74,18 @@ def check_in_llama_cpp(
     )
 
 
-def _run(llama_cpp: Any, path: Path, tokens: Sequence[int]) -> tuple[list[int], Tensor]:
-    """llama.cpp's ids for the probe text, and its (tokens, vocab) logits."""
-    runtime = llama_cpp.Llama(
-        str(path),
-        n_ctx=max(256, len(tokens)),
-        n_threads=torch.get_num_threads(),
-        n_threads_batch=torch.get_num_threads(),
-        logits_all=True,
-        type_k=llama_cpp.GGML_TYPE_F32,  # the default f16 cache alone costs 7e-3
-        type_v=llama_cpp.GGML_TYPE_F32,
-        yarn_beta_fast=-1.0,  # the defaults would override the file's
-        yarn_beta_slow=-1.0,
-        verbose=False,
-    )
-    try:
-        runtime.eval(list(tokens))
-        logits = torch.from_numpy(np.array(runtime.scores[: len(tokens)]))
-        return runtime.tokenize(PROBE_TEXT.encode(), add_bos=False), logits
-    finally:
-        runtime.close()
+def _lean_toward(
+    router: Router, ranking: Tensor, lean: float, module: Any, args: Any, output: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Settles close calls between experts as llama.cpp did. Any other difference stays."""
+    logits, rule = output[0], router.rule
+    nudge = torch.full_like(logits, -lean).scatter_(1, ranking[:, : rule.top_k], lean)
+    _, chosen = rule.choose(logits + nudge, router.bias)
+    return logits, rule.weigh(rule.scores(logits), chosen), chosen
+
+
+def _distances(ours: Tensor, theirs: Tensor) -> tuple[float, float]:
+    """Between two rows of logits: the largest difference, and the KL divergence."""
+    error = float((ours - theirs).abs().max())
+    ours, theirs = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
+    return error, float((ours.exp() * (ours - theirs)).sum())

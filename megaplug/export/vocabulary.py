@@ -1,11 +1,13 @@
 """A byte-level BPE tokenizer in GGUF's terms."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import gguf
 
+from megaplug.data.tokenizer import K2_PATTERN
 from megaplug.errors import ExportError
 
 _LLAMA3_PATTERN = (
@@ -18,7 +20,12 @@ _PRE_TOKENIZERS = {
     (("bytes, split",), False): "gpt-2",
     (("single digits", "bytes, split"), False): "smollm",
     ((_LLAMA3_PATTERN, "bytes"), True): "llama-bpe",
+    ((_LLAMA3_PATTERN.replace("{1,3}", ""), "bytes"), False): "qwen2",
+    ((K2_PATTERN, "bytes"), False): "k2-horizon",
 }
+_JOINERS = str.maketrans(
+    {"\u200c": r"\u200C", "\u200d": r"\u200D"}
+)  # spelled out, as in K2_PATTERN
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,16 @@ class Vocabulary:
     eos_id: int | None
     adds_bos: bool
     chat_template: str | None
+    composes: bool = False  # normalises text to NFC, which llama.cpp's BPE cannot be made to do
+    other_ids: dict[str, int] = field(default_factory=dict)  # by GGUF's name for their role
+    other_templates: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, tokenizer: Any, rows: int) -> "Vocabulary":
-        """`rows` is the embedding's. Those that the tokenizer does not use become unused tokens."""
+    def of(cls, tokenizer: Any, rows: int, stop_ids: Sequence[int] = ()) -> "Vocabulary":
+        """`rows` is the embedding's. Those that the tokenizer does not use become unused tokens.
+
+        Generation ends at `stop_ids`, as it does at the tokenizer's end-of-text token.
+        """
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ExportError("its tokenizer has no tokenizer.json form")
         spec = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -50,6 +63,10 @@ class Vocabulary:
                 raise ExportError(f"its token {text!r} has no row in the embedding")
             tokens[index], kinds[index] = text, kind
         bos_id, template = tokenizer.bos_token_id, tokenizer.chat_template
+        templates = dict(template) if isinstance(template, dict) else {"default": template}
+        stops = [index for index in stop_ids if index != tokenizer.eos_token_id and index < rows]
+        ids = {"unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
+        ids |= zip(("eot", "eom"), stops, strict=False)  # llama.cpp has these two further ends
         return cls(
             pre=pre,
             tokens=tokens,
@@ -58,7 +75,10 @@ class Vocabulary:
             bos_id=bos_id,
             eos_id=tokenizer.eos_token_id,
             adds_bos=tokenizer("a")["input_ids"][0] == bos_id,
-            chat_template=template.get("default") if isinstance(template, dict) else template,
+            chat_template=templates.pop("default", None),
+            composes=_composes(spec),
+            other_ids={role: index for role, index in ids.items() if index is not None},
+            other_templates=templates,
         )
 
     def write(self, writer: gguf.GGUFWriter) -> None:
@@ -72,8 +92,18 @@ class Vocabulary:
             writer.add_bos_token_id(self.bos_id)
         if self.eos_id is not None:
             writer.add_eos_token_id(self.eos_id)
-        if self.chat_template:
-            writer.add_chat_template(self.chat_template)
+        for role, index in self.other_ids.items():
+            writer.add_uint32(f"tokenizer.ggml.{role}_token_id", index)
+        templates = {"default": self.chat_template or "", **self.other_templates}
+        writer.add_chat_template([{"name": k, "template": text} for k, text in templates.items()])
+
+
+def _composes(spec: dict[str, Any]) -> bool:
+    outer = spec["normalizer"] or {"normalizers": []}
+    kinds = {step["type"] for step in outer.get("normalizers", [outer])}
+    if others := sorted(kinds - {"NFC"}):
+        raise ExportError(f"its tokenizer normalises text by {others[0]}, and llama.cpp's does not")
+    return bool(kinds)
 
 
 def _pre_tokenizer(spec: dict[str, Any]) -> str:
@@ -81,8 +111,6 @@ def _pre_tokenizer(spec: dict[str, Any]) -> str:
     steps = tuple(map(_describe, outer.get("pretokenizers", [outer])))
     if spec["model"]["type"] != "BPE" or not any(step.startswith("bytes") for step in steps):
         raise ExportError("its tokenizer is not a byte-level BPE")
-    if spec["normalizer"] not in (None, {"type": "Sequence", "normalizers": []}):
-        raise ExportError("its tokenizer normalises text, and llama.cpp's does not")
     name = _PRE_TOKENIZERS.get((steps, bool(spec["model"].get("ignore_merges"))))
     if name is None:
         known = ", ".join(_PRE_TOKENIZERS.values())
@@ -99,5 +127,5 @@ def _describe(step: dict[str, Any]) -> str:
         case {"type": "Digits", "individual_digits": True}:
             return "single digits"
         case {"type": "Split", "behavior": "Isolated", "invert": False}:
-            return str(step["pattern"].get("Regex"))
+            return str(step["pattern"].get("Regex")).translate(_JOINERS)
     return str(step["type"])

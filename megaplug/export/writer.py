@@ -1,26 +1,29 @@
-"""Writes the GGUF file."""
+"""Writes the GGUF file, one tensor at a time."""
 
+import math
+import re
 from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
+import numpy.typing as npt
 import torch
 
+from megaplug.config.job import K_QUANTS
 from megaplug.errors import ExportError
-from megaplug.export import architecture
+from megaplug.export import architecture, runtime
+from megaplug.export.architecture import Place
+from megaplug.export.source import Source
+from megaplug.export.stored import Stored
 from megaplug.export.vocabulary import Vocabulary
-from megaplug.publishing import publishing
+from megaplug.models.checkpoint import Checkpoint
+from megaplug.publishing import publishing, scratch_beside
 
 FORMAT_VERSION = 1
 
 _Type = gguf.GGMLQuantizationType
-_FILE_TYPES = {
-    "f32": gguf.LlamaFileType.ALL_F32,
-    "f16": gguf.LlamaFileType.MOSTLY_F16,
-    "bf16": gguf.LlamaFileType.MOSTLY_BF16,
-    "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
-    "q4_0": gguf.LlamaFileType.MOSTLY_Q4_0,
-}
+_LARGEST_F16 = float(np.finfo(np.float16).max)
 
 
 def obstacle(config: Any, tokenizer: Any) -> str | None:
@@ -33,49 +36,78 @@ def obstacle(config: Any, tokenizer: Any) -> str | None:
     return None
 
 
+def stream_gguf(source: Source, vocabulary: Vocabulary, name: str, dtype: str, path: Path) -> None:
+    with publishing(path) as draft:
+        if dtype not in K_QUANTS:
+            _write(source, vocabulary, name, dtype, draft)
+            return
+        # bf16 holds published weights exactly, and any others far finer than a K-quant does.
+        with scratch_beside(path, "bf16") as unquantised:
+            _write(source, vocabulary, name, "bf16", unquantised)
+            runtime.quantise(unquantised, draft, _file_type(dtype), architecture.ROUTERS)
+
+
 @torch.no_grad()
 def write_gguf(model: Any, tokenizer: Any, name: str, dtype: str, path: Path) -> None:
-    """Writes an ungated fp32 model on the CPU, and rounds its weights to what the file holds.
-
-    Afterwards `model` is the exported model, to be scored and compared with llama.cpp.
-    """
-    metadata, names = architecture.metadata(model.config), architecture.tensor_names(model.config)
-    weights = dict(model.named_parameters())
-    if odd := sorted(weights.keys() ^ names.keys()):
-        raise ExportError(f"These tensors are missing or have no place in the file: {odd}")
-
-    with publishing(path) as draft:
-        writer = gguf.GGUFWriter(draft, architecture.ARCHITECTURE)
-        writer.add_name(name)
-        writer.add_file_type(_FILE_TYPES[dtype])
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        writer.add_uint32("megaplug.format_version", FORMAT_VERSION)
-        adders: dict[type, Any] = {
-            int: writer.add_uint32,
-            float: writer.add_float32,
-            str: writer.add_string,
-        }
-        for key, value in metadata.items():
-            adders[type(value)](f"{architecture.ARCHITECTURE}.{key}", value)
-        Vocabulary.of(tokenizer, model.config.vocab_size).write(writer)
-
-        for ours, theirs in names.items():
-            weight = weights[ours]
-            kind = _storage(weight.shape, gguf.GGMLQuantizationType[dtype.upper()])
-            stored = gguf.quantize(weight.detach().numpy(), kind)
-            writer.add_tensor(theirs, stored, raw_dtype=kind)
-            if kind != _Type.F32:
-                weight.copy_(torch.from_numpy(gguf.dequantize(stored, kind)))
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        finally:
-            writer.close()
+    """Writes an ungated fp32 model from memory, and rounds its weights to what the file holds."""
+    source = Source(Checkpoint.of(model.state_dict()), model.config)
+    stream_gguf(source, Vocabulary.of(tokenizer, model.config.vocab_size), name, dtype, path)
+    stored = Stored(path, source.places)
+    for key, parameter in model.named_parameters():
+        parameter.copy_(stored.as_parameter(key, parameter.shape))
 
 
-def _storage(shape: torch.Size, wanted: _Type) -> _Type:
-    if len(shape) == 1:
+def _write(source: Source, vocabulary: Vocabulary, name: str, dtype: str, path: Path) -> None:
+    writer = gguf.GGUFWriter(path, architecture.ARCHITECTURE)
+    writer.add_name(name)
+    writer.add_file_type(_file_type(dtype))
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_uint32("megaplug.format_version", FORMAT_VERSION)
+    adders: dict[type, Any] = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+    }
+    for key, value in architecture.metadata(source.config).items():
+        adders[type(value)](f"{architecture.ARCHITECTURE}.{key}", value)
+    vocabulary.write(writer)
+
+    kinds = {
+        key: _storage(place, gguf.GGMLQuantizationType[dtype.upper()])
+        for key, place in source.places.items()
+    }
+    for key, place in source.places.items():
+        size = math.prod(gguf.quant_shape_to_byte_shape(place.shape, kinds[key]))
+        writer.add_tensor_info(place.name, place.shape, np.dtype(np.float32), size, kinds[key])
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for key, kind in kinds.items():
+            writer.write_tensor_data(_encoded(source, key, kind))
+    finally:
+        writer.close()
+
+
+def _encoded(source: Source, key: str, kind: _Type) -> npt.NDArray[Any]:
+    weight, rows = source.read(key), source.places[key].rows
+    largest = float(torch.stack(weight.aminmax()).abs().max())
+    if not math.isfinite(largest):
+        raise ExportError(f"{key} holds NaN or infinity.")
+    if kind == _Type.F16 and largest > _LARGEST_F16:
+        raise ExportError(f"{key} holds {largest:.3g}, too much for f16. Set export.dtype=bf16.")
+    if rows is not None:
+        weight = weight[rows]
+    return gguf.quantize(weight.numpy(), kind)
+
+
+def _storage(place: Place, wanted: _Type) -> _Type:
+    if len(place.shape) == 1 or re.search(architecture.ROUTERS, place.name):
         return _Type.F32
     block_size, _ = gguf.GGML_QUANT_SIZES[wanted]
-    return wanted if shape[-1] % block_size == 0 else _Type.F16
+    return wanted if place.shape[-1] % block_size == 0 else _Type.F16
+
+
+def _file_type(dtype: str) -> gguf.LlamaFileType:
+    return gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"]

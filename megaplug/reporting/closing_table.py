@@ -45,6 +45,9 @@ def _compute(summary: Mapping[str, Any]) -> Iterator[Line]:
             "kept",
             f"{kept:.3f} of skippable FLOPs, at budget {budget:.3g} (masked, so no faster)",
         )
+    if "router/imbalance" in summary:
+        imbalance, dead = summary["router/imbalance"], summary["router/dead_experts"]
+        yield "experts", f"the busiest has {imbalance:.2f} x its layer's mean load; {dead} unused"
     if "train/steps" in summary:
         tokens, time_s = summary["train/total_tokens"], summary["train/time_s"]
         yield "trained", f"{summary['train/steps']:,} steps, {tokens:,} tokens in {time_s:,.0f} s"

@@ -1,13 +1,16 @@
 """FSDP2, applied the same way on one rank and on many."""
 
+import functools
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from megaplug import ranks
 from megaplug.gateskip.gates import gates_of
+from megaplug.models.routers import find_routers
 from megaplug.models.structure import find_blocks
 
 
@@ -21,6 +24,11 @@ def shard(model: Any, device: torch.device, dtype: torch.dtype) -> None:
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     if (gates := gates_of(model)) is not None:
         fully_shard(gates, mesh=mesh, reshard_after_forward=False)  # no policy, so they stay fp32
+    # Selection biases stay whole and fp32 on every rank. FSDP would cast them with their block.
+    biases = {r.bias for r in find_routers(model) if isinstance(r.bias, nn.Parameter)}
+    for bias in biases:
+        bias.data = bias.data.to(device)
+    unit = functools.partial(fully_shard, mesh=mesh, mp_policy=policy, ignored_params=biases)
     for block in find_blocks(model)[1]:
-        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=mesh.size() > 1)
-    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        unit(block, reshard_after_forward=mesh.size() > 1)
+    unit(model, reshard_after_forward=False)

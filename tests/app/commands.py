@@ -8,6 +8,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import hydra
+
+from megaplug.app import cli
+
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
@@ -33,6 +37,12 @@ class Run:
     def succeeded(self):
         assert self.status == 0, self.output
         return self
+
+
+def compose(*overrides, experiment="gateskip"):
+    cli.register()
+    with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
+        return cli.to_job(hydra.compose("config", [f"+experiment={experiment}", *overrides]))
 
 
 def run(command, folder, *overrides, gpu=False, launcher=()):

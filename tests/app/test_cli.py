@@ -3,22 +3,15 @@ import shutil
 import subprocess
 import sys
 
-import hydra
 import pytest
 
-from megaplug.app import cli, saved_model, sizing
+from megaplug.app import exporting, saved_model, sizing
 from megaplug.app.overrides import mended
 from megaplug.app.preflight import plan_training
 from megaplug.errors import MegaplugError
 from megaplug.export.llama_check import Verdict
 from megaplug.reporting.run_folder import RunFolder
-from tests.app.commands import SCRIPTS, run
-
-
-def compose(*overrides):
-    cli.register()
-    with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
-        return cli.to_job(hydra.compose("config", ["+experiment=gateskip", *overrides]))
+from tests.app.commands import SCRIPTS, compose, run
 
 
 @pytest.mark.parametrize("size", ["cpu", "gpu", "large_gpu"])
@@ -109,7 +102,7 @@ def test_a_sweep_under_torchrun_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_failed_check_fails_the_export_and_is_recorded(model_path, tmp_path, monkeypatch):
-    monkeypatch.setattr(saved_model, "check_in_llama_cpp", lambda *_: Verdict("failed", "wrong"))
+    monkeypatch.setattr(exporting, "check_in_llama_cpp", lambda *_: Verdict("failed", "wrong"))
     job = compose(f"model.model_name_or_path={model_path}", "eval.enabled=false")
     with pytest.raises(MegaplugError, match=r"failed its check \(wrong\)"):
         saved_model.run("export", job, tmp_path)

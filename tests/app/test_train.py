@@ -1,7 +1,6 @@
 """The main job, end to end, on a tiny model."""
 
 import importlib.util
-import json
 import math
 
 import gguf
@@ -18,13 +17,6 @@ from tests import tiny
 from tests.app.commands import run, wandb_history
 
 TRAINING_ONLY = ("eval.enabled=false", "export.enabled=false", "wandb.mode=disabled")
-
-
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    path = tmp_path_factory.mktemp("text") / "addresses.jsonl"
-    path.write_text("".join(json.dumps({"text": tiny.address(i)}) + "\n" for i in range(24)))
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -195,10 +187,10 @@ def test_an_earlier_runs_results_are_not_overwritten(trained, job):
     assert all(path.read_bytes() == content for path, content in files.items())
 
 
-def test_a_moe_model_trains_with_its_router_loss_and_skips_the_gguf(
+def test_a_moe_model_trains_with_its_router_loss_and_skips_a_gguf_it_cannot_have(
     job, corpus, tokenizer, tmp_path
 ):
-    tiny.model("qwen3_moe").save_pretrained(tmp_path / "moe")
+    tiny.model("qwen3_moe", attention_bias=True).save_pretrained(tmp_path / "moe")
     tokenizer.save_pretrained(tmp_path / "moe")
     moe = (
         f"model.model_name_or_path={tmp_path / 'moe'}",
@@ -215,7 +207,7 @@ def test_a_moe_model_trains_with_its_router_loss_and_skips_the_gguf(
     assert not (done.folder / "model.gguf").exists()
 
     saved = (*job, f"model.model_name_or_path={done.folder / 'model'}")
-    assert "not qwen3_moe" in run("export", tmp_path / "gguf", *saved).output
+    assert "no biases" in run("export", tmp_path / "gguf", *saved).output
     plain = run("export", tmp_path / "hf", *saved, "export.format=hf").succeeded()
     folded = transformers.AutoModelForCausalLM.from_pretrained(plain.folder / "model-folded")
     assert plain.summary["export/perplexity"] == pytest.approx(perplexity(folded, corpus), rel=1e-4)

@@ -5,13 +5,12 @@ import types
 import gguf
 import pytest
 import torch
-from tokenizers import normalizers, pre_tokenizers
 
 from megaplug import GateSkipConfig, attach
 from megaplug.export.folding import fold_gates
 from megaplug.export.llama_check import check_in_llama_cpp
 from megaplug.export.writer import obstacle, write_gguf
-from tests import tiny
+from tests import k2, tiny
 
 TOKENS = tiny.tokens(1, 48)[0].tolist()
 YARN = {
@@ -22,14 +21,10 @@ YARN = {
 }
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.gguf"
-
-
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "mixtral", "gpt2", "gpt_neox"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "mixtral", "gpt2", "gpt_neox", "k2"])
 def test_folding_constant_gates_is_exact(kind):
-    model = tiny.model(kind)
+    model = k2.model() if kind == "k2" else tiny.model(kind)
+    names = set(model.state_dict())
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data.normal_(std=0.1)
@@ -39,7 +34,7 @@ def test_folding_constant_gates_is_exact(kind):
     expected = model(tiny.tokens()).logits
     fold_gates(model)
     torch.testing.assert_close(model(tiny.tokens()).logits, expected, atol=1e-4, rtol=1e-4)
-    assert model.state_dict().keys() == tiny.model(kind).state_dict().keys()
+    assert model.state_dict().keys() == names
 
 
 def test_the_file_holds_the_model_as_k2_horizon(path, tokenizer):
@@ -89,23 +84,12 @@ def test_each_dtype_passes_its_check_and_a_different_model_fails_it(path, tokeni
 
 
 @pytest.mark.llama
-@pytest.mark.parametrize("splitting", ["gpt-2", "smollm", "llama-bpe"])
-def test_llama_cpp_splits_text_as_the_tokenizer_does(path, splitting):
-    import llama_cpp
-
-    tokenizer = tiny.tokenizer(splitting)
-    write_gguf(tiny.model(), tokenizer, "tiny", "f32", path)
-    assert check_in_llama_cpp(path, tiny.model(), tokenizer, TOKENS, "f32").status == "passed"
-    runtime = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
-    assert runtime.tokenize(tiny.address(3).encode()) == tokenizer.encode(tiny.address(3))
-
-
-@pytest.mark.llama
 def test_another_tokenizer_or_a_cut_file_fails_the_check(path, tokenizer):
     write_gguf(tiny.model(), tiny.tokenizer("gpt-2"), "tiny", "f32", path)
     assert "other tokens" in check_in_llama_cpp(path, tiny.model(), tokenizer, TOKENS, "f32").detail
     path.write_bytes(path.read_bytes()[:-9000])
-    assert check_in_llama_cpp(path, tiny.model(), tokenizer, TOKENS, "f32").status == "failed"
+    verdict = check_in_llama_cpp(path, tiny.model(), tokenizer, TOKENS, "f32")
+    assert (verdict.status, "not within the file bounds" in verdict.detail) == ("failed", True)
 
 
 @pytest.mark.parametrize(
@@ -136,17 +120,3 @@ LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_fact
 )
 def test_what_llama_cpp_would_compute_differently_is_refused(tokenizer, kind, shape, reason):
     assert reason in obstacle(tiny.config(kind, **shape), tokenizer)
-
-
-@pytest.mark.parametrize(
-    ("part", "value", "reason"),
-    [
-        ("pre_tokenizer", pre_tokenizers.Metaspace(), "not a byte-level BPE"),
-        ("pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True), "splits text"),
-        ("normalizer", normalizers.Lowercase(), "normalises"),
-    ],
-)
-def test_a_tokenizer_that_cannot_be_written_is_refused(part, value, reason):
-    tokenizer = tiny.tokenizer()
-    setattr(tokenizer.backend_tokenizer, part, value)
-    assert reason in obstacle(tiny.config(), tokenizer)

@@ -3,32 +3,48 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
+from megaplug.models.routers import find_routers
 from megaplug.training.sharding import shard
-from tests import tiny
+from tests import k2, tiny
 
-# name: (model, loss_type, router coefficient, row lengths). The rows are dealt out in order.
+PER_TOKEN = LossArguments("per_token_loss")
+OWN = LossArguments("per_token_loss", 0.1)
+PER_ROUTER = LossArguments("per_token_loss", 0.1, router_aux_loss_type="per_router")
+BIASES = LossArguments("per_token_loss", router_bias_update_rate=0.01)
+# name: (model, loss, row lengths). The rows are dealt out in order.
 CASES = {
-    "uneven rows": ("llama", "per_token_loss", 0, [2, 10, 40, 33]),
-    "one rank all padding": ("llama", "per_token_loss", 0, [30, 9, 0, 0]),
-    "token_loss": ("llama", "token_loss", 0, [2, 10]),
-    "identical rows with a router": ("qwen3_moe", "per_token_loss", 0.1, [12] * 4),
+    "uneven rows": ("llama", PER_TOKEN, [2, 10, 40, 33]),
+    "one rank all padding": ("llama", PER_TOKEN, [30, 9, 0, 0]),
+    "token_loss": ("llama", LossArguments("token_loss"), [2, 10]),
+    **{
+        f"{kind}, {name}": (kind, loss, lengths)
+        for kind in ("k2", "qwen3_moe", "mixtral")
+        for name, loss, lengths in [
+            ("identical rows", OWN, [12] * 4),
+            ("identical rows, one a rank", OWN, [12] * 2),
+            ("identical rows, per router", PER_ROUTER, [12] * 4),
+            ("biases, and idle experts on a rank", BIASES, [30, 9, 2, 0]),
+        ]
+    },
+    "biases sharded by the user": ("k2", BIASES, [30, 9, 2, 7]),
 }
 
 
 def one_step(name, rank=None):
-    kind, loss_type, coefficient, lengths = CASES[name]
+    kind, loss, lengths = CASES[name]
     batch = tiny.batch(lengths)
-    if coefficient:  # the balance loss is not linear in the batch
+    if loss.router_aux_loss_coef:  # the balance loss is not linear in the batch
         batch = {key: value[:1].expand_as(value) for key, value in batch.items()}
     torch.manual_seed(0)
-    model = tiny.model(kind).train()
+    model = (k2.model() if kind == "k2" else tiny.model(kind)).train()
     # token_loss is exact across ranks for the cross-entropy alone
     gateskip = GateSkipConfig(
-        enabled=loss_type != "token_loss", mask_in_training=True, budget_warmup_steps=0
+        enabled=loss.loss_type != "token_loss", mask_in_training=True, budget_warmup_steps=0
     )
-    loss = LossArguments(loss_type, coefficient)
     handle = attach(
         model, gateskip=gateskip, chunk_loss=ChunkLossPlanConfig(chunk_size=7), loss=loss
     )
@@ -36,7 +52,11 @@ def one_step(name, rank=None):
         handle.gates.threshold.fill_(2.95)
     parts = [batch]
     if rank is not None:
-        shard(model, torch.device("cpu"), torch.float32)
+        if name.endswith("by the user"):
+            for unit in (handle.gates, *model.model.layers, model):
+                fully_shard(unit)
+        else:
+            shard(model, torch.device("cpu"), torch.float32)
         mine = torch.arange(len(lengths)).chunk(2)[rank].tolist()
         parts = [{key: value[[row]] for key, value in batch.items()} for row in mine]
     handle.begin_step(parts)
@@ -48,8 +68,11 @@ def one_step(name, rank=None):
             "threshold": handle.gates.threshold.item(),
             "kept": handle.gates.last_step.kept(),
         }
-    gradients = tiny.gradients(model)
-    return metrics, {key: g if rank is None else g.full_tensor() for key, g in gradients.items()}
+    biases = {r.name: r.bias.detach() for r in find_routers(model) if r.bias is not None}
+    tensors = tiny.gradients(model) | biases
+    return metrics, {
+        k: t.full_tensor() if isinstance(t, DTensor) else t for k, t in tensors.items()
+    }
 
 
 def rank_main(rank, folder):
@@ -69,7 +92,7 @@ def by_rank(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_two_ranks_give_one_processs_loss_gradients_and_masks(by_rank, name):
+def test_two_ranks_give_one_processs_loss_gradients_masks_and_biases(by_rank, name):
     metrics, gradients = one_step(name)
     for results in by_rank:
         assert results[name][0] == pytest.approx(metrics, rel=1e-5)

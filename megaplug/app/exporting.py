@@ -1,0 +1,135 @@
+"""The export stage: write the saved model with its gates folded in, check it, and score it."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from megaplug import model_folder
+from megaplug.app.setting import Setting
+from megaplug.attachment import attach
+from megaplug.config import ChunkLossPlanConfig
+from megaplug.config.job import K_QUANTS
+from megaplug.data.rows import Row, count_targets, encode_opening
+from megaplug.errors import ConfigError, ExportError
+from megaplug.evaluation.perplexity import score
+from megaplug.export import runtime
+from megaplug.export.folding import fold_gates
+from megaplug.export.llama_check import PROBE_TEXT, Verdict, check_in_llama_cpp
+from megaplug.export.source import Source
+from megaplug.export.stored import Stored
+from megaplug.export.streaming import stream_weights
+from megaplug.export.vocabulary import Vocabulary
+from megaplug.export.writer import obstacle, stream_gguf
+from megaplug.gateskip.gates import gates_of
+from megaplug.models import loading
+from megaplug.models.checkpoint import Checkpoint
+from megaplug.models.routers import add_selection_biases, find_routers, has_added_biases
+from megaplug.reporting.reporter import Reporter
+
+log = logging.getLogger(__name__)
+
+CHECKED_TOKENS = 256
+SCORING_CHUNKS = ChunkLossPlanConfig(chunk_size=128)  # 128 MB of logits at K2-Horizon's vocabulary
+
+
+def export_obstacle(setting: Setting, skeleton: Any) -> str | None:
+    """Why the job's model has no GGUF, or None if it has. What the user can mend is an error."""
+    config = setting.job.export
+    if config.format == "hf":
+        return None
+    if reason := obstacle(skeleton.config, setting.tokenizer):
+        return f"{reason}. export.format=hf writes a plain folder instead"
+    if config.dtype in K_QUANTS and (reason := runtime.obstacle()):
+        raise ConfigError(
+            f"export.dtype cannot be {config.dtype!r}: it needs llama.cpp's quantiser, and "
+            f"{reason}. Allowed without it: f32, f16, bf16, q8_0, q4_0."
+        )
+    return None
+
+
+def export(setting: Setting, rows: Sequence[Row], device: torch.device, reporter: Reporter) -> None:
+    """Writes the model with its gates folded in, and scores that on `rows` if there are any."""
+    log.info("Exporting.")
+    if setting.job.export.format == "hf":
+        _export_folder(setting, rows, device, reporter)
+    else:
+        _export_gguf(setting, rows, device, reporter)
+
+
+def _export_folder(
+    setting: Setting, rows: Sequence[Row], device: torch.device, reporter: Reporter
+) -> None:
+    model = setting.load_model(torch.float32, attention="eager")
+    reporter.record({"export/folded": gates_of(model) is not None})
+    fold_gates(model)
+    if has_added_biases(model):
+        log.warning("Only megaplug.load and a GGUF keep this model's router biases in effect.")
+    model_folder.save(model, setting.folder.folded, tokenizer=setting.tokenizer)
+    if rows:
+        setting.attach(model.to(device))
+        _score(setting, model, rows, device, reporter)
+
+
+def _export_gguf(
+    setting: Setting, rows: Sequence[Row], device: torch.device, reporter: Reporter
+) -> None:
+    arguments, path, dtype = setting.job.model, setting.folder.gguf, setting.job.export.dtype
+    config = loading.load_config(arguments)
+    source = Source(
+        Checkpoint.at(str(arguments.model_name_or_path)),
+        config,
+        model_folder.saved_means(arguments, loading.build_skeleton(arguments, config)),
+        cut_short="num_hidden_layers" in arguments.extra,
+    )
+    vocabulary = Vocabulary.of(
+        setting.tokenizer, config.vocab_size, loading.stop_token_ids(arguments, config)
+    )
+    stream_gguf(source, vocabulary, str(arguments.model_id), dtype, path)
+    reporter.record({"export/folded": source.folded, "export/dtype": dtype})
+    if vocabulary.composes:
+        log.warning(
+            "The tokenizer normalises text to Unicode's NFC, and llama.cpp does not. Normalise "
+            "text with combining accents before you hand it to llama.cpp."
+        )
+    stored = Stored(path, source.places)
+
+    def exported(device: torch.device) -> Any:
+        """The model's own class, computing with the file's weights."""
+        model = loading.build_skeleton(arguments, config)
+        if source.added_biases:
+            add_selection_biases(model, find_routers(model))
+        stream_weights(model, stored, device)
+        return model
+
+    if not setting.job.export.check:
+        verdict = Verdict("unchecked", "export.check is false")
+    elif name := stored.first_unlike(source):
+        verdict = Verdict("failed", f"{name} in the file is not the model's")
+    else:
+        tokenizer = setting.tokenizer
+        tokens = max(rows, key=len).tolist() if rows else encode_opening(tokenizer, PROBE_TEXT)
+        tokens = tokens[: min(CHECKED_TOKENS, config.max_position_embeddings)]
+        verdict = check_in_llama_cpp(path, exported(torch.device("cpu")), tokenizer, tokens, dtype)
+    reporter.record(
+        {"export/status": verdict.status, "export/detail": verdict.detail, **verdict.figures}
+    )
+    if verdict.status == "failed":
+        raise ExportError(
+            f"{path} has failed its check ({verdict.detail}). "
+            f"The model in {arguments.model_name_or_path} is unharmed."
+        )
+    if rows:
+        attach(model := exported(device), chunk_loss=SCORING_CHUNKS)
+        _score(setting, model, rows, device, reporter)
+
+
+def _score(
+    setting: Setting, model: Any, rows: Sequence[Row], device: torch.device, reporter: Reporter
+) -> None:
+    log.info(
+        "Scoring the export on %s tokens. eval.max_rows shortens it; eval.enabled=false skips it.",
+        f"{count_targets(rows):,}",
+    )
+    reporter.record({"export/perplexity": score(model, setting.batches(rows, device)).perplexity})

@@ -1,0 +1,44 @@
+"""A new byte-level BPE tokenizer, for a model that is trained from scratch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from megaplug.errors import ConfigError
+
+END_OF_TEXT = "<|endoftext|>"
+# How K2-Horizon's tokenizer splits text before merging: marks and joiners stay inside a word.
+K2_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?(?:\p{L}|\p{M}|\u200C|\u200D)+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def fit_tokenizer(documents: Sequence[str], vocab_size: int) -> Any:
+    """At most `vocab_size` tokens. The same documents always give the same tokenizer."""
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    if vocab_size <= (fewest := len(alphabet) + 1):
+        raise ConfigError(
+            f"model.vocab_size cannot be {vocab_size}. Allowed: above {fewest}, which the bytes "
+            "and the end-of-text token take."
+        )
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(K2_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    backend.train_from_iterator(documents, trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=END_OF_TEXT, eos_token=END_OF_TEXT
+    )

@@ -1,0 +1,74 @@
+"""llama.cpp, in a process of its own: where it meets something it cannot do, it aborts."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from megaplug.errors import ExportError
+
+OLDEST = "0.3.38"  # the first llama-cpp-python known to have the architecture
+
+_WORKER = Path(__file__).with_name("runtime_worker.py")
+_COMPLAINT = re.compile(r"error|assert|failed", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Results:
+    ids: list[int]
+    logits: Tensor  # (tokens, vocab)
+    rankings: dict[str, Tensor]  # by router: (tokens, experts), the best first
+
+
+def obstacle() -> str | None:
+    """Why llama.cpp cannot be used here, or None if it can."""
+    try:
+        import llama_cpp
+    except (ImportError, OSError, RuntimeError):
+        return "llama-cpp-python, the `llama` extra, is not installed"
+    if Version(llama_cpp.__version__) < Version(OLDEST):
+        return f"llama-cpp-python {llama_cpp.__version__} is too old for K2-Horizon; {OLDEST} works"
+    return None
+
+
+def run(path: Path, text: str, tokens: Sequence[int]) -> Results:
+    """What llama.cpp splits `text` into, and what it computes for `tokens`."""
+    with tempfile.TemporaryDirectory(prefix="megaplug-") as folder:
+        results = os.path.join(folder, "results.npz")
+        _call("run", path=str(path), text=text, tokens=list(tokens), results=results)
+        with np.load(results) as arrays:
+            found = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return Results(found.pop("ids").tolist(), found.pop("logits"), found)
+
+
+def quantise(source: Path, target: Path, file_type: int, kept: str) -> None:
+    """Tensors whose names match the pattern `kept` stay f32."""
+    if reason := obstacle():
+        raise ExportError(f"K-quants need llama.cpp's quantiser, but {reason}.")
+    _call("quantise", source=str(source), target=str(target), file_type=file_type, kept=kept)
+
+
+def _call(task: str, **arguments: Any) -> None:
+    done = subprocess.run(
+        [sys.executable, "-P", _WORKER, task],
+        input=json.dumps({**arguments, "threads": torch.get_num_threads()}),
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        ending = signal.strsignal(-done.returncode) if done.returncode < 0 else "no reason given"
+        reason = next(filter(_COMPLAINT.search, done.stderr.splitlines()), ending)
+        raise ExportError(f"llama.cpp cannot {task} the file: {reason}")

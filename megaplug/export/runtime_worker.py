@@ -1,0 +1,95 @@
+"""The program that `runtime.py` starts. It takes a task's name, and its arguments as JSON.
+
+It uses llama.cpp's C interface. The `Llama` class cannot show which experts were chosen, overrides
+the file's YaRN betas, and keeps a second copy of 4-bit weights.
+"""
+
+import ctypes
+import json
+import re
+import sys
+from typing import Any
+
+import llama_cpp
+import numpy as np
+from llama_cpp._ggml import libggml
+
+QUANTISER_BUFFER_BYTES = 2**28
+
+_CHOICES = re.compile(r"(ffn|v)_moe_argsort-(\d+)")  # (tokens, experts), the best first
+_BRANCHES = {"ffn": "mlp", "v": "attention"}
+
+
+def run(path: str, text: str, tokens: list[int], results: str, threads: int) -> None:
+    """Saves the ids of `text`, the logits of `tokens`, and each router's ranking of its experts."""
+    llama_cpp.llama_backend_init()
+    loading = llama_cpp.llama_model_default_params()
+    loading.n_gpu_layers, loading.use_extra_bufts = 0, False
+    if not (model := llama_cpp.llama_model_load_from_file(path.encode(), loading)):
+        sys.exit(1)
+
+    found: dict[str, Any] = {}
+    settings = llama_cpp.llama_context_default_params()
+    settings.n_ctx = settings.n_batch = settings.n_ubatch = len(tokens)
+    settings.n_threads = settings.n_threads_batch = threads
+    settings.type_k = settings.type_v = llama_cpp.GGML_TYPE_F32  # an f16 cache alone costs 7e-3
+    settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    settings.op_offload = False
+    settings.cb_eval = _noting_rankings(found, len(tokens))
+    if not (context := llama_cpp.llama_init_from_model(model, settings)):
+        sys.exit(1)
+
+    batch = llama_cpp.llama_batch_init(len(tokens), 0, 1)
+    batch.n_tokens = len(tokens)
+    for at, token in enumerate(tokens):
+        batch.token[at], batch.pos[at], batch.logits[at] = token, at, True
+        batch.n_seq_id[at], batch.seq_id[at][0] = 1, 0
+    if llama_cpp.llama_decode(context, batch):
+        sys.exit(1)
+
+    vocab = llama_cpp.llama_model_get_vocab(model)
+    shape = (len(tokens), llama_cpp.llama_vocab_n_tokens(vocab))
+    logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), shape)
+    np.savez(results, ids=_tokenise(vocab, text.encode()), logits=logits, **found)
+
+
+def _tokenise(vocab: Any, text: bytes) -> list[int]:
+    """With the opening token that the file asks for, and with special tokens recognised."""
+    ids = (llama_cpp.llama_token * (len(text) + 2))()
+    count = llama_cpp.llama_tokenize(vocab, text, len(text), ids, len(ids), True, True)
+    return list(ids[:count])
+
+
+def _noting_rankings(found: dict[str, Any], tokens: int) -> Any:
+    """llama.cpp asks a callback whether it wants each tensor, and then calls it with those."""
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    name_of = ctypes.CFUNCTYPE(ctypes.c_char_p, pointer)(("ggml_get_name", libggml))
+    count = ctypes.CFUNCTYPE(ctypes.c_int64, pointer)(("ggml_nelements", libggml))
+    copy = ctypes.CFUNCTYPE(None, pointer, pointer, size, size)(
+        ("ggml_backend_tensor_get", libggml)
+    )
+
+    def note(tensor: int, asking: bool, _: Any) -> bool:
+        match = _CHOICES.fullmatch(name_of(tensor).decode())
+        if match and not asking:
+            ranking = np.empty(count(tensor), np.int32)
+            copy(tensor, ranking.ctypes.data, 0, ranking.nbytes)
+            found[f"{match[2]}.{_BRANCHES[match[1]]}"] = ranking.reshape(tokens, -1)
+        return bool(match) or not asking
+
+    return llama_cpp.ggml_backend_sched_eval_callback(note)
+
+
+def quantise(source: str, target: str, file_type: int, kept: str, threads: int) -> None:
+    override = llama_cpp.llama_model_tensor_override
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype, settings.nthread = file_type, threads
+    settings.max_buf_size = QUANTISER_BUFFER_BYTES
+    # The second entry stays empty, which ends the list.
+    settings.tt_overrides = (override * 2)(override(kept.encode(), llama_cpp.GGML_TYPE_F32))
+    paths = source.encode(), target.encode()
+    sys.exit(llama_cpp.llama_model_quantize(*paths, ctypes.byref(settings)))
+
+
+if __name__ == "__main__":
+    (run if sys.argv[1] == "run" else quantise)(**json.load(sys.stdin))

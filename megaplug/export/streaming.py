@@ -1,0 +1,49 @@
+"""Runs the exported model without holding it: each module reads its weights when it is called."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from megaplug.export.stored import Stored
+
+RESIDENT_CPU_BYTES = 2**28
+
+
+def stream_weights(skeleton: Any, stored: Stored, device: torch.device) -> None:
+    """Makes a model on the meta device runnable on `device`, in fp32, for inference."""
+    for module in skeleton.modules():
+        if next(module.buffers(recurse=False), None) is not None:  # RoPE's frequencies
+            module.to_empty(device=device, recurse=False)
+            skeleton._init_weights(module)
+    loader = _Loader(stored, device)
+    for name, module in skeleton.named_modules():
+        if next(module.parameters(recurse=False), None) is not None:
+            module.register_forward_pre_hook(functools.partial(loader.load, name))
+    skeleton.set_attn_implementation("sdpa")
+    skeleton.eval()
+
+
+class _Loader:
+    """Weights stay while there is room. Others go when the next module loads, and so the head's
+    outlast the pass, as the chunked loss needs."""
+
+    def __init__(self, stored: Stored, device: torch.device) -> None:
+        self._stored, self._device = stored, device
+        on_gpu = device.type == "cuda"
+        self._room = torch.cuda.mem_get_info(device)[0] // 2 if on_gpu else RESIDENT_CPU_BYTES
+        self._passing: list[tuple[nn.Module, str, nn.Parameter]] = []
+
+    def load(self, prefix: str, module: nn.Module, _: Any) -> None:
+        while self._passing:
+            setattr(*self._passing.pop())
+        for name, empty in list(module.named_parameters(recurse=False)):
+            if not empty.is_meta:
+                continue
+            weight = self._stored.as_parameter(f"{prefix}.{name}", empty.shape).to(self._device)
+            setattr(module, name, nn.Parameter(weight, requires_grad=False))
+            if weight.nbytes <= self._room:
+                self._room -= weight.nbytes
+            else:
+                self._passing.append((module, name, empty))
