@@ -11,10 +11,16 @@ data:
   seq_len: ${by_machine:{cpu:128, gpu:512}}
 
 train:
-  steps: ${by_machine:{cpu:200, gpu:1000}}
+  steps: ${by_machine:{cpu:200, gpu:1400}}
   batch_size: ${by_machine:{cpu:8, gpu:32}}
 
+# A new model comes to depend on how its gates vary, and the GGUF has only their means. So the gates
+# stay near 1 and learn slowly.
+optim:
+  gate_lr: 1e-4
+
 gateskip:
+  bias_init: 5.0
   sparsity_lambda: 0.1
   calibration_rows: ${by_machine:{cpu:64, gpu:192}}
 
