@@ -70,10 +70,11 @@ def test_a_loaded_model_trains_on_at_its_saved_budget(tmp_path):
     assert attach(load(tmp_path / "model")).end_step()["gateskip/budget"] == pytest.approx(0.8)
 
 
-def test_a_folder_of_format_1_gives_the_logits_that_it_gave_when_written():
+@pytest.mark.parametrize("name", ["model-1", "model-1-k2", "model-2"])
+def test_each_released_format_gives_its_recorded_logits(name):
     formats = Path(__file__).parent / "formats"
-    recorded = load_file(formats / "model-1-outputs.safetensors")
-    logits = load(formats / "model-1")(recorded["input_ids"]).logits
+    recorded = load_file(formats / f"{name}-outputs.safetensors")
+    logits = load(formats / name)(recorded["input_ids"]).logits
     torch.testing.assert_close(logits, recorded["logits"], atol=1e-4, rtol=1e-4)
 
 
