@@ -19,6 +19,7 @@ from megaplug.errors import ModelError
 from megaplug.gateskip.gates import ATTRIBUTE, Gates, gates_of, install_gates
 from megaplug.models.checkpoint import optional_file
 from megaplug.models.loading import load_config, load_weights
+from megaplug.models.remote_code import carry_code
 from megaplug.models.routers import has_added_biases
 from megaplug.models.structure import find_branches
 from megaplug.publishing import publishing
@@ -68,6 +69,7 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
     manifest: dict[str, Any] = {"format_version": version, "gateskip": None}
     with publishing(folder) as draft:
         model.save_pretrained(draft, state_dict=weights)
+        carry_code(model.config, draft)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
         if (gates := gates_of(model)) is not None:

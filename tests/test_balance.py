@@ -248,3 +248,20 @@ def test_routers_of_an_unknown_kind_keep_their_own_loss_and_refuse_the_rest(monk
     assert run_step(*attached("mixtral", 0.1), [tiny.batch([8])])["router/aux_loss"] > 0
     with pytest.raises(UnsupportedModelError, match="router_aux_loss_type=model"):
         attached("mixtral", 0.1, "per_router")
+
+
+def test_a_router_with_a_bias_in_an_unknown_place_is_not_given_a_second():
+    with pytest.raises(UnsupportedModelError, match="router_bias_update_rate=0"):
+        attached("ernie4_5_moe", rate=0.01)
+
+
+def test_biases_come_back_to_their_layers_whatever_the_modules_are_called(tmp_path):
+    model = build("granitemoe", num_hidden_layers=12)
+    if not find_routers(model):
+        pytest.skip("this release's GraniteMoE has routers of another kind")
+    attach(model, loss=LossArguments(router_bias_update_rate=0.01))
+    biases = [router.bias.data.normal_() for router in find_routers(model)]
+    save(model, tmp_path / "model")
+    torch.testing.assert_close(
+        [r.bias.data for r in find_routers(load(tmp_path / "model"))], biases
+    )

@@ -53,6 +53,8 @@ _SHAPES = {
         **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
         **{"n_group": 1, "topk_group": 1},
     },
+    "granitemoe": {**_LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "ernie4_5_moe": {**_LLAMA, "moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32},
     "k2_horizon": {**_LLAMA, "head_dim": 16, "query_key_norm": False, "num_experts": 0},
     "gpt_neox": {key: value for key, value in _LLAMA.items() if key != "num_key_value_heads"},
     "gpt2": {"n_embd": 64, "n_layer": 3, "n_head": 4, "n_positions": 256},

@@ -11,7 +11,7 @@ data:
   seq_len: ${by_machine:{cpu:128, gpu:512}}
 
 train:
-  steps: ${by_machine:{cpu:200, gpu:1400}}
+  steps: ${by_machine:{cpu:200, gpu:1000}}
   batch_size: ${by_machine:{cpu:8, gpu:32}}
 
 # A new model comes to depend on how its gates vary, and the GGUF has only their means. So the gates

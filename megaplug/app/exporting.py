@@ -46,6 +46,8 @@ def export_obstacle(setting: Setting, skeleton: Any) -> str | None:
             f"export.dtype cannot be {config.dtype!r}: it needs llama.cpp's quantiser, and "
             f"{reason}. Allowed without it: f32, f16, bf16, q8_0, q4_0."
         )
+    for gap in Vocabulary.of(setting.tokenizer, skeleton.config.vocab_size).gaps:
+        log.warning("%s", gap)
     return None
 
 
@@ -78,21 +80,16 @@ def _export_gguf(
     arguments, path, dtype = setting.job.model, setting.folder.gguf, setting.job.export.dtype
     config = loading.load_config(arguments)
     source = Source(
-        Checkpoint.at(str(arguments.model_name_or_path)),
+        Checkpoint.at(str(arguments.model_name_or_path), config),
         config,
         model_folder.saved_means(arguments, loading.build_skeleton(arguments, config)),
-        cut_short="num_hidden_layers" in arguments.extra,
+        arguments.cut_short,
     )
     vocabulary = Vocabulary.of(
         setting.tokenizer, config.vocab_size, loading.stop_token_ids(arguments, config)
     )
     stream_gguf(source, vocabulary, str(arguments.model_id), dtype, path)
     reporter.record({"export/folded": source.folded, "export/dtype": dtype})
-    if vocabulary.composes:
-        log.warning(
-            "The tokenizer normalises text to Unicode's NFC, and llama.cpp does not. Normalise "
-            "text with combining accents before you hand it to llama.cpp."
-        )
     stored = Stored(path, source.places)
 
     def exported(device: torch.device) -> Any:

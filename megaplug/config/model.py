@@ -62,6 +62,11 @@ class ModelArguments(Section):
     def from_scratch(self) -> bool:
         return bool(self.scratch_config) and not self.model_name_or_path
 
+    @property
+    def cut_short(self) -> bool:
+        """Whether a checkpoint's last layers may be meant to go unused."""
+        return "num_hidden_layers" in self.extra
+
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
         """Keys of any other name go to `extra`, which overrides the model's own config."""

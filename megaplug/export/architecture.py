@@ -86,11 +86,6 @@ def places(config: K2HorizonConfig) -> dict[str, Place]:
     return found
 
 
-def tensor_names(config: Any) -> dict[str, str]:
-    """K2-Horizon's parameter names -> GGUF's."""
-    return {name: place.name for name, place in places(as_k2_horizon(config)).items()}
-
-
 def _gguf_name(name: str) -> str:
     match: Any = _PARAMETER.fullmatch(name)
     module = "exp_probs_b" if name.endswith("mlp.gate.bias") else _MODULES[match["module"]]

@@ -14,11 +14,13 @@ from megaplug.config.job import K_QUANTS
 from megaplug.data.rows import encode_opening
 from megaplug.errors import ExportError
 from megaplug.export import runtime
+from megaplug.export.vocabulary import fussy_tokens
 from megaplug.models.routers import Router, find_routers
 
 F32_LOGIT_LIMIT = 1e-3
 # Our side has the file's rounded weights, but llama.cpp also rounds activations to match them.
-KL_LIMITS = {"f16": 1e-3, "bf16": 5e-3, **dict.fromkeys(("q8_0", "q4_0", *K_QUANTS), 2e-2)}
+KL_LIMITS = {"f16": 1e-3, "bf16": 5e-3, "q8_0": 2e-2, "q4_0": 2e-2}
+KL_LIMITS |= dict.fromkeys(K_QUANTS, 5e-2)  # one scale serves 256 activations, not 32
 # Rounding decides between experts that score almost alike, and the logits then part, though neither
 # side is wrong. So our routers' logits lean this far toward llama.cpp's choices.
 F32_LEAN, ROUNDED_LEAN = 1e-3, 0.1
@@ -43,7 +45,8 @@ def check_in_llama_cpp(
     """Compares the file with `model`, on the CPU, at every position of `tokens`."""
     if reason := runtime.obstacle():
         return Verdict("unchecked", reason)
-    text = PROBE_TEXT + "".join(f"{token}a" for token in tokenizer.all_special_tokens)
+    specials = sorted(set(tokenizer.all_special_tokens) - set(fussy_tokens(tokenizer)))
+    text = PROBE_TEXT + "".join(f"{token}a {token}\na" for token in specials)
     normaliser = tokenizer.backend_tokenizer.normalizer  # at most NFC, which llama.cpp lacks
     normalised = text if normaliser is None else normaliser.normalize_str(text)
     try:

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from megaplug.export.architecture import Place
-from megaplug.export.source import EMBEDDING, HEAD, Source
+from megaplug.export.source import Source
+from megaplug.models.matching import EMBEDDING, HEAD
 from megaplug.models.routers import ADDED_BIAS
 
 VALUES_AT_ONCE = 2**22

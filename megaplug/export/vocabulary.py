@@ -38,7 +38,7 @@ class Vocabulary:
     eos_id: int | None
     adds_bos: bool
     chat_template: str | None
-    composes: bool = False  # normalises text to NFC, which llama.cpp's BPE cannot be made to do
+    gaps: list[str] = field(default_factory=list)  # where llama.cpp will give other tokens
     other_ids: dict[str, int] = field(default_factory=dict)  # by GGUF's name for their role
     other_templates: dict[str, str] = field(default_factory=dict)
 
@@ -76,7 +76,7 @@ class Vocabulary:
             eos_id=tokenizer.eos_token_id,
             adds_bos=tokenizer("a")["input_ids"][0] == bos_id,
             chat_template=templates.pop("default", None),
-            composes=_composes(spec),
+            gaps=_gaps(tokenizer, spec),
             other_ids={role: index for role, index in ids.items() if index is not None},
             other_templates=templates,
         )
@@ -98,12 +98,30 @@ class Vocabulary:
         writer.add_chat_template([{"name": k, "template": text} for k, text in templates.items()])
 
 
-def _composes(spec: dict[str, Any]) -> bool:
+def fussy_tokens(tokenizer: Any) -> list[str]:
+    """The added tokens that swallow spaces or must stand alone, which a GGUF cannot say."""
+    added = tokenizer.added_tokens_decoder.values()
+    return [token.content for token in added if token.lstrip or token.rstrip or token.single_word]
+
+
+def _gaps(tokenizer: Any, spec: dict[str, Any]) -> list[str]:
+    """What a user can work around by preparing the text. Any other normalising is refused."""
     outer = spec["normalizer"] or {"normalizers": []}
     kinds = {step["type"] for step in outer.get("normalizers", [outer])}
     if others := sorted(kinds - {"NFC"}):
         raise ExportError(f"its tokenizer normalises text by {others[0]}, and llama.cpp's does not")
-    return bool(kinds)
+    gaps = []
+    if kinds:
+        gaps.append(
+            "The tokenizer normalises text to Unicode's NFC, and llama.cpp does not. Normalise "
+            "text with combining accents before you hand it to llama.cpp."
+        )
+    if fussy := fussy_tokens(tokenizer):
+        gaps.append(
+            f"The tokenizer sets lstrip, rstrip or single_word on {', '.join(fussy)}, and "
+            "llama.cpp ignores that. Text next to these may get other tokens there."
+        )
+    return gaps
 
 
 def _pre_tokenizer(spec: dict[str, Any]) -> str:

@@ -37,14 +37,13 @@ def obstacle(config: Any, tokenizer: Any) -> str | None:
 
 
 def stream_gguf(source: Source, vocabulary: Vocabulary, name: str, dtype: str, path: Path) -> None:
-    with publishing(path) as draft:
-        if dtype not in K_QUANTS:
-            _write(source, vocabulary, name, dtype, draft)
-            return
-        # bf16 holds published weights exactly, and any others far finer than a K-quant does.
-        with scratch_beside(path, "bf16") as unquantised:
+    with publishing(path) as draft, scratch_beside(path, "bf16") as unquantised:
+        if dtype in K_QUANTS:
+            # bf16 holds published weights exactly, and any others far finer than a K-quant does.
             _write(source, vocabulary, name, "bf16", unquantised)
             runtime.quantise(unquantised, draft, _file_type(dtype), architecture.ROUTERS)
+        else:
+            _write(source, vocabulary, name, dtype, draft)
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -25,7 +26,8 @@ Shapes = Mapping[str, Sequence[int]]
 # Pages that have been read count as memory until their file is closed, so none stays open.
 Opener = Callable[[], AbstractContextManager[Callable[[str], Tensor]]]
 
-_FILES = ("model.safetensors", "pytorch_model.bin")
+_INDEX = ".index.json"
+_FILES = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)]
 _RENAMES = (
     (r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.", ""),
     (r"\bblock_sparse_moe\.", "mlp."),  # Mixtral's names
@@ -52,10 +54,10 @@ class Checkpoint:
             raise ModelError(f"{label} holds some tensors twice.")
 
     @classmethod
-    def at(cls, path: str) -> "Checkpoint":
+    def at(cls, path: str, config: Any) -> "Checkpoint":
         """Of a folder or a hub id. Only the files' headers are read."""
         entries = []
-        for file in _weight_files(path):
+        for file in _weight_files(path, getattr(config, "transformers_weights", None)):
             opener = functools.partial(_opened, file)
             with _reading(file):
                 entries += [_Entry(opener, key, shape) for key, shape in _shapes_in(file).items()]
@@ -72,6 +74,9 @@ class Checkpoint:
     @property
     def names(self) -> Collection[str]:
         return self._entries.keys()
+
+    def rename(self, old: str, new: str) -> None:
+        self._entries[new] = self._entries.pop(old)
 
     def require(self, shapes: Shapes, spare: Callable[[str], bool]) -> None:
         """Refuses a checkpoint that lacks one of `shapes`, or holds more that is not `spare`."""
@@ -149,20 +154,20 @@ def _plain_names(keys: list[str]) -> list[str]:
     ]
 
 
-def _weight_files(path: str) -> list[str]:
-    for name in _FILES:
-        if single := optional_file(path, name):
-            return [single]
-        if index := optional_file(path, f"{name}.index.json"):
-            with _reading(index):
-                shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-            files = {shard: optional_file(path, shard) for shard in shards}
-            if absent := [shard for shard, file in files.items() if file is None]:
-                raise ModelError(f"{path} lacks {_some(absent)}.")
-            return list(map(str, files.values()))
-    raise ModelError(
-        f"{path} holds no weights: neither {' nor '.join(_FILES)}, whole or in shards."
-    )
+def _weight_files(path: str, named: str | None) -> list[str]:
+    """Those that transformers would load. A config may name the file."""
+    choices = [named] if named else _FILES
+    found = next(filter(None, (optional_file(path, name) for name in choices)), None)
+    if found is None:
+        raise ModelError(f"{path} holds no weights: found no {' or '.join(choices)}.")
+    if not found.endswith(_INDEX):
+        return [found]
+    with _reading(found):
+        shards = sorted(set(json.loads(Path(found).read_bytes())["weight_map"].values()))
+    files = {shard: optional_file(path, shard) for shard in shards}
+    if absent := [shard for shard, file in files.items() if file is None]:
+        raise ModelError(f"{path} lacks {_some(absent)}.")
+    return list(map(str, files.values()))
 
 
 def _shapes_in(file: str) -> dict[str, tuple[int, ...]]:
@@ -183,7 +188,10 @@ def _opened(file: str) -> Iterator[Callable[[str], Tensor]]:
 
 
 def _unpickled(file: str) -> dict[str, Tensor]:
-    return dict(torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file)))
+    tensors = dict(torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file)))
+    if others := [key for key, value in tensors.items() if not isinstance(value, Tensor)]:
+        raise ValueError(f"it is no plain state dict: {others[0]} is not a tensor")
+    return tensors
 
 
 @contextlib.contextmanager
@@ -191,7 +199,10 @@ def _reading(file: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # safetensors, pickle and json share no base class
-        reason = str(error).partition("\n")[0]
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).split("\n")[0]
+        with contextlib.suppress(OSError), open(file, "rb") as content:
+            if b"git-lfs" in content.read(64):
+                reason = "it is a Git LFS pointer. Run git lfs pull."
         raise ModelError(f"{file} cannot be read: {reason}") from error
 
 

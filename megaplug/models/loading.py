@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+import json
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,18 +16,21 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
-    GenerationConfig,
     PreTrainedTokenizerFast,
 )
 
 from megaplug.config import ModelArguments
 from megaplug.config.checking import nearest
 from megaplug.errors import ConfigError, MegaplugError, ModelError
-from megaplug.models.checkpoint import Checkpoint, optional_file
+from megaplug.models.checkpoint import optional_file
 from megaplug.models.k2_horizon import K2HorizonConfig
-from megaplug.models.routers import ADDED_BIAS, add_selection_biases, find_routers
+from megaplug.models.remote_code import warn_if_passed_over
+from megaplug.models.routers import ADDED_BIAS
+from megaplug.models.weights import fill, refuse_stray_gates, restore_added_biases
 
 log = logging.getLogger(__name__)
+
+_OLD_ROPE_KEYS = {"rope_theta", "rope_scaling"}
 
 
 def load_config(arguments: ModelArguments) -> Any:
@@ -64,8 +69,17 @@ def warn_of_unused_keys(arguments: ModelArguments, config: Any) -> None:
             "model.%s is ignored: neither megaplug nor the model's config has such a key. "
             "The nearest is model.%s.",
             key,
-            nearest(key, known),
+            "rope_parameters" if key in _OLD_ROPE_KEYS else nearest(key, known),
         )
+    if arguments.from_scratch:
+        # Not an error: some models read keys that their config does not declare.
+        declared = _fields(type(config)()) | _OLD_ROPE_KEYS
+        for key in sorted(arguments.scratch_config.keys() - declared):
+            log.warning(
+                "model.scratch_config.%s may have no effect: %s declares no such key. "
+                "The nearest is %s.",
+                *(key, config.model_type, nearest(key, declared)),
+            )
 
 
 def load_tokenizer(arguments: ModelArguments, config: Any) -> Any:
@@ -95,9 +109,11 @@ def load_tokenizer(arguments: ModelArguments, config: Any) -> Any:
 def stop_token_ids(arguments: ModelArguments, config: Any) -> list[int]:
     """The tokens at which generation ends. A chat model often names more than one."""
     ids = config.eos_token_id
-    with _opening(arguments, "generation config") as path:
-        if optional_file(path, "generation_config.json"):
-            ids = GenerationConfig.from_pretrained(path).eos_token_id
+    if file := optional_file(str(arguments.model_name_or_path), "generation_config.json"):
+        try:
+            ids = json.loads(Path(file).read_bytes()).get("eos_token_id", ids)
+        except (ValueError, AttributeError) as error:
+            log.warning("%s is damaged, so its stop tokens are left out: %s", file, error)
     return [ids] if isinstance(ids, int) else list(ids or ())
 
 
@@ -124,7 +140,7 @@ def load_weights(
     """The pretrained model, on the CPU."""
     with _opening(arguments, "weights") as path:
         if isinstance(config, K2HorizonConfig):
-            _require_experts(arguments, config)
+            return _load_k2_horizon(arguments, config, dtype, attention)
         model, report = AutoModelForCausalLM.from_pretrained(
             path,
             config=copy.deepcopy(config),
@@ -142,38 +158,22 @@ def load_weights(
         name, saved, wanted = min(report["mismatched_keys"])
         keys = ", ".join(f"model.{key}" for key in arguments.extra) or "its config.json"
         raise ModelError(f"{name} is {tuple(saved)} in {path}, but {tuple(wanted)} by {keys}.")
-    if any(key.startswith("gateskip.") for key in report["unexpected_keys"]):
-        raise ModelError(
-            f"{path} has gates among its weights, as save_pretrained writes them, so their budget "
-            "is unknown. Save a gated model with megaplug.save. To rescue this one, attach gates "
-            "to it in transformers, and load its weights into that with strict=False."
-        )
+    refuse_stray_gates(path, report["unexpected_keys"])
     if any(key.endswith(ADDED_BIAS) for key in report["unexpected_keys"]):
-        _restore_added_biases(model, path)
+        restore_added_biases(model, path)
     return model
 
 
-def _require_experts(arguments: ModelArguments, config: Any) -> None:
-    """transformers stacks whichever experts it finds, and cannot say which one is amiss."""
-    stacks = {
-        name: parameter.shape
-        for name, parameter in build_skeleton(arguments, config).named_parameters()
-        if parameter.ndim == 3
-    }
-    owners = tuple({name.partition("experts.")[0] + "experts." for name in stacks})
-    checkpoint = Checkpoint.at(str(arguments.model_name_or_path))
-    checkpoint.require(stacks, spare=lambda name: not name.startswith(owners))
-
-
-@torch.no_grad()
-def _restore_added_biases(model: Any, path: str) -> None:
-    add_selection_biases(model, find_routers(model))
-    biases = {name: p for name, p in model.named_parameters() if name.endswith(ADDED_BIAS)}
-    checkpoint = Checkpoint.at(path)
-    checkpoint.require({name: bias.shape for name, bias in biases.items()}, spare=lambda _: True)
-    for name, bias in biases.items():
-        bias.copy_(checkpoint.read(name))
-    log.info("Restored the routers' selection biases, which transformers reports as unexpected.")
+def _load_k2_horizon(
+    arguments: ModelArguments, config: Any, dtype: torch.dtype | str, attention: str | None
+) -> Any:
+    if arguments.trust_remote_code:
+        warn_if_passed_over(config)
+    if not isinstance(dtype, torch.dtype):
+        dtype = (config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
+    with torch.device("meta"):
+        model = build_new(arguments, config, dtype, attention or "sdpa")
+    return fill(model, str(arguments.model_name_or_path), arguments.cut_short)
 
 
 def _scratch_config(keys: dict[str, Any]) -> Any:
@@ -181,12 +181,6 @@ def _scratch_config(keys: dict[str, Any]) -> Any:
         raise ConfigError(
             f"model.scratch_config.model_type cannot be {keys.get('model_type')!r}. "
             "Allowed: k2_horizon, or a model type of transformers."
-        )
-    known = _fields(AutoConfig.for_model(keys["model_type"])) | {"rope_theta", "rope_scaling"}
-    if unknown := sorted(keys.keys() - known):
-        raise ConfigError(
-            f"model.scratch_config.{unknown[0]} is not a key of {keys['model_type']}. "
-            f"The nearest is {nearest(unknown[0], known)}."
         )
     return AutoConfig.for_model(**copy.deepcopy(keys))
 

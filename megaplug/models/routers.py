@@ -108,7 +108,10 @@ def _trial(module: nn.Module) -> tuple[Tensor, Tensor, Tensor] | None:
     experts, width = held["weight"].shape
     on_cpu: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
     draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), **on_cpu)
-    stand_ins = {name: torch.zeros(tensor.shape, **on_cpu) for name, tensor in held.items()}
+    # So that any other tensor which sways the choice shows, and the router is not taken as plain.
+    stand_ins = {name: draw(tensor.shape) for name, tensor in held.items()}
+    for name in held.keys() & {ADDED_BIAS, _DEEPSEEK_BIAS}:
+        stand_ins[name].zero_()
     stand_ins["weight"] = draw(experts, width) / width**0.5
     try:
         logits, weights, chosen = torch.func.functional_call(module, stand_ins, (draw(16, width),))

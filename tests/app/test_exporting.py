@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from megaplug import GateSkipConfig, LossArguments, attach, save
+from megaplug import GateSkipConfig, LossArguments, attach, load, save
 from megaplug.app import saved_model
 from megaplug.app.preflight import plan_training
 from megaplug.config import DataConfig
@@ -78,6 +78,7 @@ def test_every_way_of_storing_experts_gives_the_same_file(export, folder, layout
     ]
     save_file({prefix + name: t for name, t in tensors.items()}, folder / "model.safetensors")
     assert written(export(folder, "export.check=false")) == written(expected)
+    torch.testing.assert_close(load(folder).state_dict(), stacked, atol=0, rtol=0)
     stored = {t.name: t.data for t in gguf.GGUFReader(expected.folder / "model.gguf").tensors}
     experts = torch.tensor(stored["blk.1.ffn_up_exps.weight"])
     assert torch.equal(experts, stacked["model.layers.1.mlp.experts.up_proj.weight"])
@@ -115,15 +116,35 @@ def test_a_rotary_buffer_and_prediction_layers_are_left_out(export, folder):
     assert (written(done), done.summary["export/status"]) == (expected, CHECKED)
 
 
+def test_a_value_head_and_a_damaged_generation_config_are_only_warned_of(export, folder):
+    expected = written(export(folder))
+    save_file(tensors_in(folder) | {"v_head.weight": torch.ones(2)}, folder / "model.safetensors")
+    (folder / "generation_config.json").write_text("{")
+    done = export(folder)
+    assert written(done) == expected
+    log = (done.folder / "run.log").read_text()
+    assert re.search(r"v_head\.weight.*generation_config\.json is damaged", log, re.DOTALL)
+
+
+def test_the_weights_file_that_the_config_names_is_the_one_exported(export, folder):
+    expected, stale = written(export(folder)), tensors_in(folder)
+    (folder / "model.safetensors").rename(folder / "new.safetensors")
+    save_file({name: 2 * tensor for name, tensor in stale.items()}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["transformers_weights"] = "new.safetensors"
+    (folder / "config.json").write_text(json.dumps(config))
+    assert written(export(folder)) == expected
+
+
 def test_every_fault_in_a_checkpoint_is_listed_before_anything_is_written(export, folder, tmp_path):
     tensors, expert = tensors_in(folder), "model.layers.2.mlp.experts.{}.down_proj.weight"
     tensors[expert.format(12)] = tensors.pop(expert.format(7))
-    tensors |= {"value_head.weight": torch.ones(1), "model.norm.weight": torch.ones(3)}
+    tensors |= {"model.odd.weight": torch.ones(1), "model.norm.weight": torch.ones(3)}
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(MegaplugError) as refusal:
         export(folder)
     assert str(refusal.value).endswith(
-        f"Missing: {expert.format(7)}. Left over: {expert.format(12)}, value_head.weight. "
+        f"Missing: {expert.format(7)}. Left over: {expert.format(12)}, model.odd.weight. "
         "Of another shape: model.norm.weight is (3,), not (64,)."
     )
     assert not list(tmp_path.rglob("*gguf*"))
@@ -143,6 +164,12 @@ def test_a_bad_last_tensor_leaves_no_file(export, folder, tmp_path, value, dtype
 def test_a_cut_checkpoint_is_named(export, folder):
     (file := folder / "model.safetensors").write_bytes(file.read_bytes()[:-100])
     with pytest.raises(MegaplugError, match=r"model\.safetensors cannot be read"):
+        export(folder)
+
+
+def test_a_git_lfs_pointer_is_called_one(export, folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(MegaplugError, match="git lfs pull"):
         export(folder)
 
 

@@ -121,7 +121,6 @@ def test_a_model_without_a_gguf_form_is_warned_of_before_training(tmp_path, text
     [
         ("++model.num_experts_per_tok=99", "model.num_experts_per_tok cannot be 99"),
         ("++model.vocab_size=100", "model.vocab_size cannot be 100"),
-        ("++model.scratch_config.hiden_size=8", "The nearest is hidden_size"),
         ("model.scratch_config.model_type=k3", "model_type cannot be 'k3'"),
         ("model.scratch_config.hidden_size=wide", "hidden_size"),
         ("model.tokenizer_name_or_path=./absent", "model.tokenizer_name_or_path cannot be"),
@@ -130,6 +129,12 @@ def test_a_model_without_a_gguf_form_is_warned_of_before_training(tmp_path, text
 def test_a_wrong_new_model_is_refused_by_its_key(tmp_path, override, message):
     with pytest.raises(MegaplugError, match=message):
         plan(tmp_path, override)
+
+
+def test_an_undeclared_key_of_a_new_model_is_warned_of(tmp_path, text, caplog):
+    plan(tmp_path, f"data.train={text}", "++model.scratch_config.hiden_size=8")
+    assert "hiden_size may have no effect" in caplog.text
+    assert "The nearest is hidden_size" in caplog.text
 
 
 def test_the_other_commands_refuse_a_new_model(tmp_path):

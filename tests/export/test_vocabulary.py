@@ -2,7 +2,7 @@ import unicodedata
 
 import gguf
 import pytest
-from tokenizers import Regex, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processors
 
 from megaplug.config import GenerateConfig
 from megaplug.data.rows import tokenise
@@ -50,9 +50,18 @@ def test_llama_cpp_splits_text_as_the_tokenizer_does(path, splitting):
 def test_llama_cpp_does_not_compose_accents_as_an_nfc_tokenizer_does(path):
     tokenizer = tiny.tokenizer("k2-horizon")
     write_gguf(tiny.model(), tokenizer, "tiny", "f32", path)
-    assert Vocabulary.of(tokenizer, tiny.VOCAB).composes
     assert runtime.run(path, "\u00e9", [1]).ids == tokenizer.encode("e\u0301")
     assert runtime.run(path, "e\u0301", [1]).ids != tokenizer.encode("e\u0301")
+
+
+@pytest.mark.parametrize("flag", ["lstrip", "rstrip", "single_word"])
+def test_an_added_tokens_flags_are_a_stated_gap(path, flag):
+    tokenizer = tiny.tokenizer()
+    assert not Vocabulary.of(tokenizer, tiny.VOCAB).gaps
+    tokenizer.add_special_tokens({"pad_token": AddedToken("<t>", special=True, **{flag: True})})
+    assert "single_word on <t>" in Vocabulary.of(tokenizer, tiny.VOCAB).gaps[0]
+    write_gguf(tiny.model(), tokenizer, "tiny", "f32", path)
+    assert check_in_llama_cpp(path, tiny.model(), tokenizer, k2.TOKENS, "f32").status != "failed"
 
 
 @pytest.fixture

@@ -73,6 +73,9 @@ class K2HorizonConfig(PreTrainedConfig):
         if not self.use_sliding_window:
             self.sliding_window = None
         self.mlp_only_layers = self.mlp_only_layers or []
+        if kwargs.get("rope_scaling") and (theta := (self.rope_parameters or {}).get("rope_theta")):
+            # transformers lets the older key replace the newer, and the base would become 10,000.
+            kwargs["rope_scaling"] = {"rope_theta": theta, **kwargs["rope_scaling"]}
         super().__post_init__(**kwargs)
 
     @property

@@ -80,7 +80,7 @@ class K2HorizonPreTrainedModel(PreTrainedModel):
         return super().save_pretrained(*args, **kwargs)
 
 
-class K2HorizonModel(K2HorizonPreTrainedModel):
+class K2HorizonDecoder(K2HorizonPreTrainedModel):
     def __init__(self, config: K2HorizonConfig) -> None:
         config.check()
         super().__init__(config)
@@ -143,7 +143,7 @@ class K2HorizonForCausalLM(K2HorizonPreTrainedModel, GenerationMixin):
 
     def __init__(self, config: K2HorizonConfig) -> None:
         super().__init__(config)
-        self.model = K2HorizonModel(config)
+        self.model = K2HorizonDecoder(config)
         self.lm_head = unbiased(config.hidden_size, config.vocab_size)
         self.post_init()
 

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
-from megaplug import load
+from megaplug import load, save
 from megaplug.errors import ConfigError, ModelError
 from tests import k2, tiny
 from tests.export import oracle
@@ -175,7 +175,13 @@ def test_the_balance_loss_is_the_published_one_over_feed_forward_routers():
     assert model(**tiny.batch([0, 0]), output_router_logits=True).aux_loss == 0
 
 
-def test_it_is_saved_expert_by_expert_and_loads_the_same(tmp_path):
+either_loader = pytest.mark.parametrize(
+    "opened", [load, transformers.AutoModelForCausalLM.from_pretrained], ids=["megaplug", "auto"]
+)
+
+
+@either_loader
+def test_it_is_saved_expert_by_expert_and_loads_the_same(tmp_path, opened):
     (model := k2.model()).save_pretrained(tmp_path)
     saved, layer = load_file(tmp_path / "model.safetensors"), model.model.layers[2]
     for name, expected in {
@@ -186,19 +192,49 @@ def test_it_is_saved_expert_by_expert_and_loads_the_same(tmp_path):
         "self_attn.v_router.bias": layer.self_attn.v_router.bias,
     }.items():
         assert torch.equal(saved[f"model.layers.2.{name}"], expected)
-    assert torch.equal(k2.logits(load(tmp_path)), k2.logits(model))
-    halved = load(tmp_path, dtype=torch.bfloat16).model.layers[2]
+    assert torch.equal(k2.logits(opened(tmp_path)), k2.logits(model))
+    halved = opened(tmp_path, dtype=torch.bfloat16).model.layers[2]
     assert torch.equal(halved.mlp.gate.bias, layer.mlp.gate.bias)
     assert torch.equal(halved.self_attn.v_router.bias, layer.self_attn.v_router.bias)
 
 
-def test_a_stacked_checkpoint_loads_and_is_saved_expert_by_expert(tmp_path):
+@either_loader
+def test_a_stacked_checkpoint_loads_and_is_saved_expert_by_expert(tmp_path, opened):
     (model := k2.model()).config.save_pretrained(tmp_path)
     save_file(model.state_dict(), tmp_path / "model.safetensors")
-    loaded = load(tmp_path)
+    loaded = opened(tmp_path)
     assert torch.equal(k2.logits(loaded), k2.logits(model))
     loaded.save_pretrained(tmp_path / "again")
     assert all(t.ndim < 3 for t in load_file(tmp_path / "again/model.safetensors").values())
+
+
+@either_loader
+def test_ties_dtype_and_generation_settings_come_back(tmp_path, opened):
+    model = k2.model("tied").bfloat16()
+    model.generation_config.eos_token_id = [0, 7]
+    model.save_pretrained(tmp_path)
+    loaded = opened(tmp_path)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert (loaded.dtype, loaded.generation_config.eos_token_id) == (torch.bfloat16, [0, 7])
+    assert not loaded.training
+    assert all(parameter.requires_grad for parameter in loaded.parameters())
+
+
+@pytest.mark.parametrize(
+    ("change", "left"),
+    [({"moe_gate_bias": False}, r"mlp\.gate\.bias"), ({"num_hidden_layers": 2}, r"layers\.2\.")],
+)
+def test_weights_that_the_config_leaves_out_are_not_dropped(tmp_path, change, left):
+    k2.model().save_pretrained(tmp_path)
+    k2.config(**change).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=f"Left over: .*{left}"):
+        load(tmp_path)
+
+
+def test_rope_scaling_beside_rope_parameters_keeps_the_base():
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    config = k2.config("plain", rope_parameters={"rope_theta": 1e7}, rope_scaling=scaling)
+    assert config.rope_parameters == {**scaling, "rope_theta": 1e7}
 
 
 def test_a_misnumbered_expert_is_named_on_loading(tmp_path):
@@ -225,6 +261,29 @@ def test_importing_megaplug_lets_the_auto_classes_open_it_without_its_code(tmp_p
     command = [sys.executable, "-c", program, tmp_path]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert done.stdout.startswith("K2HorizonForCausalLM"), done.stderr
+
+
+def test_a_folders_code_is_passed_over_aloud_and_carried_along(tmp_path, caplog):
+    k2.model(auto_map={"AutoConfig": "theirs.Config"}).save_pretrained(given := tmp_path / "given")
+    (given / "theirs.py").write_text("raise SystemExit")
+    save(load(given, trust_remote_code=True), tmp_path / "saved")
+    assert "not the code in theirs.py" in caplog.text
+    assert (tmp_path / "saved/theirs.py").read_text() == "raise SystemExit"
+
+
+def test_the_publishers_own_class_still_gets_its_experts_one_by_one(tmp_path):
+    class K2HorizonModel(transformers.PreTrainedModel):
+        config_class = type(k2.config())
+
+        def __init__(self, config):
+            super().__init__(config)
+            experts = torch.nn.ModuleList(torch.nn.Linear(2, 2, bias=False) for _ in range(3))
+            self.self_attn = torch.nn.ModuleDict({"v_experts": experts})
+            self.post_init()
+
+    (model := K2HorizonModel(k2.config())).save_pretrained(tmp_path)
+    loaded = K2HorizonModel.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize(

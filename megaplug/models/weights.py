@@ -1,0 +1,59 @@
+"""The parts of loading weights that cannot be left to transformers."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from megaplug.errors import ModelError
+from megaplug.models.checkpoint import Checkpoint
+from megaplug.models.matching import GATES, require_model
+from megaplug.models.routers import ADDED_BIAS, add_selection_biases, find_routers
+
+log = logging.getLogger(__name__)
+
+
+def fill(model: Any, path: str, cut_short: bool) -> Any:
+    """Gives a K2-Horizon on the meta device a checkpoint's weights, read as the export reads them.
+
+    transformers would stack whichever experts it found, and drop what the config leaves out.
+    """
+    config = model.config
+    empty = dict(model.named_parameters())
+    checkpoint = Checkpoint.at(path, config)
+    refuse_stray_gates(path, checkpoint.names)
+    shapes = {name: parameter.shape for name, parameter in empty.items()}
+    require_model(checkpoint, config, shapes, cut_short)
+    weights = {name: checkpoint.read(name, p.shape).to(p.dtype) for name, p in empty.items()}
+    model.load_state_dict(weights, strict=False, assign=True)  # a tied head is not among them
+    model.tie_weights()
+    with suppress(OSError):  # absent or damaged, as transformers allows
+        model.generation_config = GenerationConfig.from_pretrained(path)
+    return model.eval()
+
+
+def refuse_stray_gates(path: str, names: Iterable[str]) -> None:
+    if any(name.startswith(GATES) for name in names):
+        raise ModelError(
+            f"{path} has gates among its weights, as save_pretrained writes them, so their budget "
+            "is unknown. Save a gated model with megaplug.save. To rescue this one, attach gates "
+            "to it in transformers, and load its weights into that with strict=False."
+        )
+
+
+@torch.no_grad()
+def restore_added_biases(model: Any, path: str) -> None:
+    """Matched by their layers' order, since a module may have another name on disk."""
+    add_selection_biases(model, find_routers(model))
+    biases = [p for name, p in model.named_parameters() if name.endswith(ADDED_BIAS)]
+    checkpoint = Checkpoint.at(path, model.config)
+    names = [name for name in checkpoint.names if name.endswith(ADDED_BIAS)]
+    if len(names) != len(biases):
+        raise ModelError(f"{path} has {len(names)} selection biases for {len(biases)} routers.")
+    names.sort(key=lambda name: [int(part) for part in name.split(".") if part.isdigit()])
+    for name, bias in zip(names, biases, strict=True):
+        bias.copy_(checkpoint.read(name))
+    log.info("Restored the routers' selection biases, which transformers reports as unexpected.")
