@@ -1,6 +1,5 @@
 import importlib.util
 import logging
-import os
 
 import pytest
 import torch
@@ -9,9 +8,6 @@ import transformers
 from hypothesis import settings
 
 from tests import tiny
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel's module is imported
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
