@@ -77,10 +77,10 @@ def skeleton_of(config: K2HorizonConfig) -> K2HorizonForCausalLM:
         return K2HorizonForCausalLM(config)
 
 
-def places(config: K2HorizonConfig) -> dict[str, Place]:
+def places(skeleton: K2HorizonForCausalLM) -> dict[str, Place]:
     """By parameter name: exactly the tensors that llama.cpp expects with this metadata."""
-    found = {}
-    for name, parameter in skeleton_of(config).named_parameters():
+    config, found = skeleton.config, {}
+    for name, parameter in skeleton.named_parameters():
         rows = _rotary_rows_first(config, len(parameter)) if _TURNED.search(name) else None
         found[name] = Place(_gguf_name(name), tuple(parameter.shape), rows)
     return found

@@ -33,11 +33,11 @@ class Source:
         self.config = copy.deepcopy(as_k2_horizon(config))
         self.added_biases = any(name.endswith(ADDED_BIAS) for name in checkpoint.names)
         self.config.moe_gate_bias |= self.added_biases
-        self.places = architecture.places(self.config)
+        skeleton = architecture.skeleton_of(self.config)
+        self.places = architecture.places(skeleton)
         self._one_norm_for_all_heads = config.model_type.startswith("qwen3")
         require_model(checkpoint, config, dict(map(self._stored, self.places)), cut_short)
 
-        skeleton = architecture.skeleton_of(self.config)
         if means is None and (among := f"{GATES}means") in checkpoint.names:
             names = [branch.name for branch in find_branches(skeleton)]
             checkpoint.require({among: (len(names),)}, spare=lambda _: True)

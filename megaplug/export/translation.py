@@ -47,8 +47,7 @@ def as_k2_horizon(config: Any) -> K2HorizonConfig:
         raise ExportError("llama.cpp's attention gate is softplus, not silu")
     if k2.num_hidden_layers > MOST_LAYERS:
         raise ExportError(f"llama.cpp runs at most {MOST_LAYERS} layers")
-    if k2.num_experts > 0:
-        _check_experts(k2)
+    _check_experts(k2)
     return k2
 
 

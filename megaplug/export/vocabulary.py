@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import gguf
@@ -23,9 +23,8 @@ _PRE_TOKENIZERS = {
     ((_LLAMA3_PATTERN.replace("{1,3}", ""), "bytes"), False): "qwen2",
     ((K2_PATTERN, "bytes"), False): "k2-horizon",
 }
-_JOINERS = str.maketrans(
-    {"\u200c": r"\u200C", "\u200d": r"\u200D"}
-)  # spelled out, as in K2_PATTERN
+# A pattern may hold these as they are, where K2_PATTERN spells them out.
+_JOINERS = str.maketrans({"\u200c": r"\u200C", "\u200d": r"\u200D"})
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,9 @@ class Vocabulary:
     bos_id: int | None
     eos_id: int | None
     adds_bos: bool
-    chat_template: str | None
-    gaps: list[str] = field(default_factory=list)  # where llama.cpp will give other tokens
-    other_ids: dict[str, int] = field(default_factory=dict)  # by GGUF's name for their role
-    other_templates: dict[str, str] = field(default_factory=dict)
+    chat_templates: dict[str, str]  # by name; an empty one is not written
+    gaps: list[str]  # where llama.cpp will give other tokens
+    other_ids: dict[str, int]  # by GGUF's name for their role
 
     @classmethod
     def of(cls, tokenizer: Any, rows: int, stop_ids: Sequence[int] = ()) -> "Vocabulary":
@@ -63,7 +61,6 @@ class Vocabulary:
                 raise ExportError(f"its token {text!r} has no row in the embedding")
             tokens[index], kinds[index] = text, kind
         bos_id, template = tokenizer.bos_token_id, tokenizer.chat_template
-        templates = dict(template) if isinstance(template, dict) else {"default": template}
         stops = [index for index in stop_ids if index != tokenizer.eos_token_id and index < rows]
         ids = {"unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
         ids |= zip(("eot", "eom"), stops, strict=False)  # llama.cpp has these two further ends
@@ -75,10 +72,9 @@ class Vocabulary:
             bos_id=bos_id,
             eos_id=tokenizer.eos_token_id,
             adds_bos=tokenizer("a")["input_ids"][0] == bos_id,
-            chat_template=templates.pop("default", None),
+            chat_templates=template if isinstance(template, dict) else {"default": template or ""},
             gaps=_gaps(tokenizer, spec),
             other_ids={role: index for role, index in ids.items() if index is not None},
-            other_templates=templates,
         )
 
     def write(self, writer: gguf.GGUFWriter) -> None:
@@ -94,8 +90,8 @@ class Vocabulary:
             writer.add_eos_token_id(self.eos_id)
         for role, index in self.other_ids.items():
             writer.add_uint32(f"tokenizer.ggml.{role}_token_id", index)
-        templates = {"default": self.chat_template or "", **self.other_templates}
-        writer.add_chat_template([{"name": k, "template": text} for k, text in templates.items()])
+        templates = self.chat_templates.items()
+        writer.add_chat_template([{"name": name, "template": text} for name, text in templates])
 
 
 def fussy_tokens(tokenizer: Any) -> list[str]:
