@@ -1,7 +1,7 @@
 """Reads the weights back from a GGUF file, one at a time.
 
-gguf's own reader makes two arrays for every token and merge, which for K2-Horizon's vocabulary
-takes more memory than the whole export may. This one steps over the metadata.
+gguf's own reader makes two arrays for every token and merge, which for a vocabulary of
+K2-Horizon's size takes 0.8 GiB, most of the export's allowance. This one steps over the metadata.
 """
 
 import math
