@@ -5,7 +5,7 @@ wraps the root forward, where FSDP has the head gathered. Sharding comes after t
 optimizer last: one built before sharding holds parameters that are no longer the model's.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -46,13 +46,18 @@ class Attachment:
 
         Call it once a step on every rank, after the last backward pass.
         """
+        return self._queue_end_step()[1]()
+
+    def _queue_end_step(self) -> tuple[Tensor, Callable[[], dict[str, float]]]:
+        """`end_step` without the wait: whether the step is fit to apply, and its figures' reader."""
         self.steps_done += 1
         if self.gates is not None:
             self.gates.end_step(self.steps_done)
         budget = 1.0 if self.gates is None else self.gates.budget
         balancer = self._objective.balancer
-        balance = {} if balancer is None else balancer.end_step()
-        return {**self._objective.end_step(), "gateskip/budget": budget, **balance}
+        balance = dict if balancer is None else balancer.end_step()
+        sound, terms = self._objective.end_step()
+        return sound, lambda: {**terms(), "gateskip/budget": budget, **balance()}
 
     def calibrate(self, batches: Sequence[Mapping[str, Tensor]]) -> float:
         """Sets the threshold so that the budget is kept on these batches; returns the share kept.

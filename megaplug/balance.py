@@ -5,8 +5,7 @@ after that, and is not noted. A pass joins the step's count when its backward pa
 evaluation's never does.
 """
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,8 +17,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from megaplug import ranks
 from megaplug.models.positions import real_positions, tokens_of
 from megaplug.models.routers import Router, add_selection_biases
-from megaplug.models.routing import balance_loss, count_loads, shares
+from megaplug.models.routing import Rule, balance_loss, count_loads, shares
 from megaplug.models.structure import find_blocks, named_arguments
+from megaplug.transfers import Staged
 
 Loads = dict[str, Tensor]  # a router's name -> (experts,) tokens
 
@@ -27,30 +27,65 @@ Loads = dict[str, Tensor]  # a router's name -> (experts,) tokens
 @dataclass
 class _Pass:
     real: Tensor  # (n,)
-    open: bool = True
+    wants_logits: bool = False
     logits: dict[str, Tensor] = field(default_factory=dict)
     loads: Loads = field(default_factory=dict)
+
+
+class _Watch:
+    """The hook on one router. It knows nothing of its layer, so compiled blocks can share code."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule, self.open = rule, False
+        self.seen: tuple[Tensor, Tensor] | None = None
+
+    def note(self, _: nn.Module, args: Any, output: Any) -> Any:
+        logits, weights, chosen = output
+        # A compiled block must be the same code when it is recomputed, which stops short of this.
+        if torch.compiler.is_compiling() or self.open:
+            self.seen = logits, chosen
+        if self.rule.top_k == 1 and self.rule.normalises:
+            # A lone renormalised weight is a constant, so the router could never learn. It keeps
+            # its value, and takes the gradient of its score's logarithm.
+            score = self.rule.scores(logits).gather(1, chosen).clamp(min=1e-20).log()
+            weights = weights.detach() * (1 + (score - score.detach())).to(weights.dtype)
+        return logits, weights, chosen
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "seen": None}
 
 
 class Balancer:
     def __init__(self, model: Any, routers: list[Router], bias_rate: float) -> None:
         self.routers, self.bias_rate = routers, bias_rate
-        self.last_step: Loads = {}
+        self._last_step: Staged | None = None
         self._this_step: Loads = {}
         self._measured: Loads | None = None
         self._pass: _Pass | None = None
+        self._watches = [_Watch(router.rule) for router in routers]
+        self._hands_over = False
 
         if bias_rate:
             add_selection_biases(model, routers)
         decoder, _ = find_blocks(model)
         decoder.register_forward_pre_hook(self._open_pass, with_kwargs=True)
         decoder.register_forward_hook(self._close_pass)
-        for router in routers:
-            router.module.register_forward_hook(functools.partial(self._note, router))
+        for router, watch in zip(routers, self._watches, strict=True):
+            router.module.register_forward_hook(watch.note)
             if (bias := router.bias) is not None:
                 bias.requires_grad_(False)
                 if bias_rate:  # in bf16 a step of 0.001 is lost on any bias above 0.25
                     bias.data = bias.data.float()
+
+    @property
+    def last_step(self) -> Loads:
+        return {} if self._last_step is None else self._by_router(self._last_step.read())
+
+    def hand_over_logits(self, model: Any) -> None:
+        """Gives the model's own balance loss the logits noted here. The hooks with which
+        transformers would collect them break a compiled block's graph."""
+        recorder = (getattr(model, "_can_record_outputs", None) or {}).get("router_logits")
+        self._hands_over = getattr(recorder, "index", None) == 0
 
     def per_router_loss(self) -> Tensor:
         """The latest pass's mean over all routers, of their real choices. Even loads score 1."""
@@ -64,12 +99,13 @@ class Balancer:
         return torch.stack(losses).mean()
 
     @torch.no_grad()
-    def end_step(self) -> dict[str, float]:
-        """Sums the step's loads over the ranks, moves the biases, and describes the loads."""
-        self.last_step = self._over_ranks(self._this_step)
+    def end_step(self) -> Callable[[], dict[str, float]]:
+        """Sums the step's loads over the ranks and moves the biases. The result describes them."""
+        totals = self._over_ranks(self._this_step)
+        self._last_step = staged = Staged(totals)
         self._this_step, self._pass = {}, None
-        for router in self.routers:
-            bias, loads = router.bias, self.last_step[router.name]
+        for router, loads in zip(self.routers, self._by_router(totals).values(), strict=True):
+            bias = router.bias
             if not self.bias_rate or bias is None or not router.module.weight.requires_grad:
                 continue
             # The sign of (mean load - load), in whole numbers.
@@ -77,7 +113,7 @@ class Balancer:
             if isinstance(bias, DTensor):
                 move = distribute_tensor(move, bias.device_mesh, bias.placements)
             bias.add_(move)
-        return describe(self.last_step)
+        return lambda: describe(self._by_router(staged.read()))
 
     @contextmanager
     def measuring(self) -> Iterator[Loads]:
@@ -88,38 +124,38 @@ class Balancer:
             yield loads
         finally:
             self._measured = None
-        loads.update(self._over_ranks(loads))
+        loads.update(self._by_router(self._over_ranks(loads).cpu()))
 
-    def _open_pass(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _open_pass(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._pass = None
-        if torch.is_grad_enabled() or self._measured is not None:
+        if torch.is_grad_enabled() or self._measured is not None or self._hands_over:
             inputs = named_arguments(decoder.forward, args, kwargs)
             real = real_positions(inputs.get("attention_mask"), tokens_of(inputs))
-            self._pass = _Pass(real.flatten())
-
-    def _note(self, router: Router, _: nn.Module, args: Any, output: Any) -> Any:
-        logits, weights, chosen = output
-        if (current := self._pass) is not None and current.open:
-            current.logits[router.name] = logits
-            current.loads[router.name] = count_loads(chosen, current.real, router.experts)
-        if router.rule.top_k == 1 and router.rule.normalises:
-            # A lone renormalised weight is a constant, so the router could never learn. It keeps
-            # its value, and takes the gradient of its score's logarithm.
-            score = router.rule.scores(logits).gather(1, chosen).clamp(min=1e-20).log()
-            weights = weights.detach() * (1 + (score - score.detach())).to(weights.dtype)
-        return logits, weights, chosen
+            wants_logits = self._hands_over and bool(kwargs.get("output_router_logits"))
+            self._pass = _Pass(real.flatten(), wants_logits)
+        for watch in self._watches:
+            watch.open, watch.seen = self._pass is not None, None
+        return (args, kwargs | {"output_router_logits": False}) if self._hands_over else None
 
     def _close_pass(self, _: nn.Module, args: Any, output: Any) -> None:
         if (current := self._pass) is None:
             return
-        current.open, loads = False, current.loads
+        loads = current.loads
+        for router, watch in zip(self.routers, self._watches, strict=True):
+            if watch.seen is not None:
+                current.logits[router.name], chosen = watch.seen
+                loads[router.name] = count_loads(chosen, current.real, router.experts)
+            watch.open, watch.seen = False, None
+        if current.wants_logits:
+            noted = current.logits.items()
+            output.router_logits = tuple(logits for name, logits in noted if name.endswith(".mlp"))
         if self._measured is not None:
             _add(self._measured, loads)
         elif output[0].requires_grad:
             output[0].register_hook(lambda _: _add(self._this_step, loads))
 
-    def _over_ranks(self, loads: Loads) -> Loads:
-        """Every router's loads on the CPU, in one reduction."""
+    def _over_ranks(self, loads: Loads) -> Tensor:
+        """Every router's loads in a line, in one reduction."""
         device = next(iter(loads.values()), self.routers[0].module.weight).device
         mine = [
             loads[router.name].to(device)
@@ -127,11 +163,14 @@ class Balancer:
             else torch.zeros(router.experts, dtype=torch.int64, device=device)
             for router in self.routers
         ]
-        totals = ranks.summed(torch.cat(mine)).cpu().split([len(part) for part in mine])
-        return {router.name: total for router, total in zip(self.routers, totals, strict=True)}
+        return ranks.summed(torch.cat(mine))
+
+    def _by_router(self, totals: Tensor) -> Loads:
+        parts = totals.split([router.experts for router in self.routers])
+        return {router.name: part for router, part in zip(self.routers, parts, strict=True)}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_pass": None}  # a live graph cannot be copied
+        return {**self.__dict__, "_pass": None, "_last_step": None}  # a graph or an event cannot be copied
 
 
 def _add(total: Loads, loads: Loads) -> None:

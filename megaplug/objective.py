@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,15 +14,17 @@ from megaplug.balance import Balancer
 from megaplug.config import ChunkLossPlanConfig, LossArguments
 from megaplug.errors import TrainingError, UnsupportedModelError
 from megaplug.gateskip.gates import Gates
+from megaplug.kernels.head_loss import LogitRule
 from megaplug.losses import normalisation
-from megaplug.losses.chunked import weighted_cross_entropy
-from megaplug.models.head import find_head, run_to_head
+from megaplug.losses.chunked import LossOptions, count_targets, weighted_cross_entropy
+from megaplug.models.head import find_head, find_rule, has_plain_loss, run_to_head
 from megaplug.models.routers import Router, find_routers
 from megaplug.models.structure import named_arguments
+from megaplug.transfers import Staged
 
 log = logging.getLogger(__name__)
 
-_METRICS = ("train/loss", "train/ce", "gateskip/sparsity_loss", "router/aux_loss")
+_METRICS = ("train/loss", "train/ce", "gateskip/sparsity_loss", "router/aux_loss", "train/z_loss")
 
 
 class Objective:
@@ -37,6 +40,14 @@ class Objective:
         self.per_router = loss.router_aux_loss_type == "per_router"
         self.plan = plan
         self.head = find_head(model, plan.apply_module) if plan else None
+        rule = None if self.head is None else find_rule(model, self.head)
+        self.options = LossOptions(rule or LogitRule(), loss.z_loss_coef)
+        if loss.loss_type == "raw" and not has_plain_loss(model):
+            raise UnsupportedModelError(
+                f"The loss of {type(model).__name__} is more than the next tokens' cross-entropy, "
+                "and loss_type=raw would not reproduce it. Set model.loss_cfg.loss_type=default to "
+                "train without the rest, and z_loss_coef if that is a z-loss."
+            )
         self.gates: Gates | None = None
         self.balancer: Balancer | None = None
         self.step: normalisation.StepSize | None = None
@@ -52,65 +63,79 @@ class Objective:
         targets, tokens = normalisation.targets_of(inputs), normalisation.real_tokens(inputs)
         del inputs["labels"]
         inputs.pop("shift_labels", None)
+        # Our batches bring their count. Another's is on the host long before the head needs it.
+        count = inputs.pop("counted_labels") if "counted_labels" in inputs else count_targets(targets)
         as_tuple = inputs.pop("return_dict", None) is False
         items = inputs.pop("num_items_in_batch", None)
         if self.router_coef and not self.per_router:
             inputs["output_router_logits"] = True
 
         scales = normalisation.scales(self.loss_type, targets, tokens, self.step, items)
-        output, cross_entropy = self._cross_entropy(inputs, targets, scales.token_weights)
-        cross_entropy = cross_entropy * scales.cross_entropy
-        loss, sparsity, router = cross_entropy, *cross_entropy.new_zeros(2)
+        output, loss = self._token_loss(inputs, targets, scales.token_weights, count)
+        cross_entropy = loss = loss * scales.cross_entropy
+        sparsity, router, z_loss = loss.new_zeros(3)
+        if self.options.z_loss:
+            cross_entropy = (self.token_losses * scales.token_weights).sum() * scales.cross_entropy
+            z_loss = (loss - cross_entropy) / self.options.z_loss
         if self.gates is not None:
             sparsity = self.gates.sparsity_loss() * scales.sparsity
             loss = loss + self.gates.config.sparsity_lambda * sparsity
-        if self.router_coef and tokens > 0:  # transformers' balance loss is NaN for padding alone
+        # transformers' balance loss is NaN for padding alone. Asking `tokens` makes the host wait.
+        if self.router_coef and ((count.read() if isinstance(count, Staged) else count) or tokens):
             router = self._router_loss(output) * scales.router
             loss = loss + self.router_coef * router
 
         if torch.is_grad_enabled():
-            terms = [loss, cross_entropy, sparsity, router, (targets >= 0).sum()]
+            terms = [loss, cross_entropy, sparsity, router, z_loss, (targets >= 0).sum()]
             sums = torch.stack([term.detach().double() for term in terms])
             self._sums = sums if self._sums is None else self._sums + sums
         self._device = loss.device
         output = dataclasses.replace(output, loss=loss, logits=None if self.plan else output.logits)
         return output.to_tuple() if as_tuple else output
 
-    def end_step(self) -> dict[str, float]:
-        """The terms of the passes that had gradients since the last call, over all ranks."""
+    def end_step(self) -> tuple[Tensor, Callable[[], dict[str, float]]]:
+        """Sums the passes that had gradients since the last call, over all ranks, without waiting.
+
+        Returns whether there were targets and a finite loss, and a function that reads the terms.
+        """
         if self._sums is None:
             self._sums = torch.zeros(len(_METRICS) + 1, dtype=torch.float64, device=self._device)
-        *terms, targets = ranks.summed(self._sums).tolist()
-        self._sums = self.step = None
-        metrics = {
-            key: term / ranks.world_size() for key, term in zip(_METRICS, terms, strict=True)
-        }
-        if not self.router_coef:
-            del metrics["router/aux_loss"]
-        return {**metrics, "train/tokens": int(targets)}
+        sums = ranks.summed(self._sums)
+        staged, self._sums, self.step = Staged(sums), None, None
+        unused = {"router/aux_loss": not self.router_coef, "train/z_loss": not self.options.z_loss}
 
-    def _cross_entropy(
-        self, inputs: dict[str, Any], targets: Tensor, weights: Tensor
+        def read() -> dict[str, float]:
+            *terms, targets = staged.read().tolist()
+            named = zip(_METRICS, terms, strict=True)
+            metrics = {key: term / ranks.world_size() for key, term in named if not unused.get(key)}
+            return {**metrics, "train/tokens": int(targets)}
+
+        return sums[0].isfinite() & (sums[-1] > 0), read
+
+    def _token_loss(
+        self, inputs: dict[str, Any], targets: Tensor, weights: Tensor, count: Staged | int | None
     ) -> tuple[Any, Tensor]:
         """Runs the model. Returns its output and the weighted sum of the tokens' losses."""
         if self.head is not None and self.plan is not None:
-            output, hidden = run_to_head(self.model_forward, self.head, inputs)
+            output, hidden = run_to_head(self.model_forward, self.head, inputs, self.options.rule)
             total, losses = weighted_cross_entropy(
                 hidden.flatten(0, 1),
                 self.head.weight,
                 targets.flatten(),
                 weights.flatten(),
                 self.plan.chunk_size,
+                bias=self.head.bias,
+                options=self.options,
+                count=count,
             )
         else:
             output = self.model_forward(**inputs)
+            logits = output.logits.flatten(0, 1).float()
             losses = torch.nn.functional.cross_entropy(
-                output.logits.flatten(0, 1).float(),
-                targets.flatten().clamp(min=-1),
-                ignore_index=-1,
-                reduction="none",
+                logits, targets.flatten().clamp(min=-1), ignore_index=-1, reduction="none"
             )
-            total = (losses * weights.flatten()).sum()
+            z_loss = self.options.z_loss and self.options.z_loss * logits.logsumexp(-1).square()
+            total = ((losses + z_loss) * weights.flatten()).sum()
         self.token_losses = losses.detach().view(targets.shape)
         return output, total
 

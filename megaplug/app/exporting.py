@@ -70,7 +70,7 @@ def _export_folder(
         log.warning("Only megaplug.load and a GGUF keep this model's router biases in effect.")
     model_folder.save(model, setting.folder.folded, tokenizer=setting.tokenizer)
     if rows:
-        setting.attach(model.to(device))
+        setting.attach_to_score(model.to(device))
         _score(setting, model, rows, device, reporter)
 
 

@@ -62,7 +62,10 @@ def leave_group() -> None:
 def _in_group(worker: Worker, device: torch.device, **group: Any) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **group)
+    backend = "gloo"
+    if device.type == "cuda":  # callbacks add up on the CPU, where no queued step holds them up
+        backend = "nccl" if group.get("world_size") == 1 else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, **group)
     try:
         worker(device)
     finally:

@@ -7,14 +7,17 @@ from typing import Any
 import torch
 
 from megaplug import model_folder
+from megaplug.app import speed
 from megaplug.app.exporting import export_obstacle
 from megaplug.app.launch import count_ranks, local_device
 from megaplug.app.setting import Setting, check_row_length, check_token_ids, context_of, settle
 from megaplug.config import JobConfig
 from megaplug.data.corpus import build_corpus
+from megaplug.data.packing import Pack, pack
 from megaplug.data.rows import Row, spread
 from megaplug.errors import ConfigError
 from megaplug.evaluation.generation import encode_prompts
+from megaplug.kernels.support import serves
 from megaplug.models.freezing import freeze
 from megaplug.models.structure import find_blocks
 from megaplug.reporting.run_folder import RunFolder
@@ -31,6 +34,7 @@ class Plan:
     train_rows: list[Row]
     eval_rows: list[Row]
     export_obstacle: str | None
+    packs: list[Pack] | None = None  # the training rows, if they are packed
 
 
 def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
@@ -49,7 +53,8 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
     corpus = build_corpus(job.data, setting.tokenizer)
     eval_rows = spread(corpus.scorable(), job.eval.max_rows) if job.eval.enabled else []
     check_token_ids(corpus.train + corpus.held_out, skeleton)
-    plan = Plan(setting, world_size, corpus.train, eval_rows, reason)
+    packs = pack(corpus.train, job.data.seq_len) if job.data.packing else None
+    plan = Plan(setting, world_size, corpus.train, eval_rows, reason, packs)
     _announce(plan, skeleton)
     return plan
 
@@ -66,6 +71,7 @@ def _rehearse(setting: Setting, skeleton: Any) -> None:
             "gates, and needs them. To skip nothing, set gateskip.budget_end=1."
         )
     find_blocks(skeleton)
+    speed.check(setting, skeleton, local_device())
     freeze(skeleton, job.model.freeze)
     setting.attach(skeleton, job.gateskip)
     if not any(parameter.requires_grad for parameter in skeleton.parameters()):
@@ -81,16 +87,19 @@ def _announce(plan: Plan, skeleton: Any) -> None:
         job.model.model_id,
         machine,
         "1 rank" if plan.world_size == 1 else f"{plan.world_size} ranks",
-        "bf16" if plan.setting.dtype == torch.bfloat16 else "fp32",
-        "Triton" if device.type == "cuda" else "PyTorch reference",
+        job.train.precision.replace("auto", "bf16" if plan.setting.dtype.itemsize == 2 else "fp32"),
+        "Triton" if serves(device) else "PyTorch reference",
     )
     if job.model.from_scratch:
         log.info("The model is new: %s random weights.", f"{skeleton.num_parameters():,}")
     log.info(
         "Size: %d steps of %d rows of up to %d tokens, in micro-batches of %d (%.3g epochs).",
         *(steps, rows, job.data.seq_len, plan.setting.rows_at_once),
-        steps * rows / len(plan.train_rows),
+        steps * rows / len(plan.packs or plan.train_rows),
     )
+    if plan.packs:
+        full = sum(map(len, plan.train_rows)) / (len(plan.packs) * job.data.seq_len)
+        log.info("Packed into %s rows, %.1f%% full.", f"{len(plan.packs):,}", 100 * full)
     if device.type == "cpu" and steps * rows * job.data.seq_len < DEMONSTRATION_TOKENS:
         log.info("So short a run is a demonstration: every stage is real, but expect a poor model.")
     gateskip = job.gateskip

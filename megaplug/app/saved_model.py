@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 def open_model(setting: Setting, device: torch.device) -> Any:
     model = setting.load_model(setting.dtype).to(device)
-    setting.attach(model)
+    setting.attach_to_score(model)
     return model
 
 

@@ -12,7 +12,7 @@ import torch
 from megaplug import model_folder
 from megaplug.app.launch import local_device
 from megaplug.attachment import Attachment, attach
-from megaplug.config import GateSkipConfig, JobConfig
+from megaplug.config import ChunkLossPlanConfig, GateSkipConfig, JobConfig
 from megaplug.data.batches import Batch, micro_batches
 from megaplug.data.corpus import training_documents
 from megaplug.data.rows import Row
@@ -40,9 +40,16 @@ class Setting:
         return micro_batches(rows, self.rows_at_once, device)
 
     def attach(self, model: Any, gateskip: GateSkipConfig | None = None) -> Attachment:
-        arguments = self.job.model
-        plan = arguments.chunkloss_plan if arguments.enable_chunk_loss else None
-        return attach(model, gateskip=gateskip, chunk_loss=plan, loss=arguments.loss_cfg)
+        return attach(model, gateskip=gateskip, chunk_loss=self._plan, loss=self.job.model.loss_cfg)
+
+    def attach_to_score(self, model: Any) -> None:
+        """Perplexity has no use for the model's own loss, so that is not asked for."""
+        loss = dataclasses.replace(self.job.model.loss_cfg, loss_type="default")
+        attach(model, chunk_loss=self._plan, loss=loss)
+
+    @property
+    def _plan(self) -> ChunkLossPlanConfig | None:
+        return self.job.model.chunkloss_plan if self.job.model.enable_chunk_loss else None
 
     def load_model(self, dtype: torch.dtype, attention: str | None = None) -> Any:
         """The job's model on the CPU, with the gates that it was saved with, if any."""
@@ -110,4 +117,4 @@ def _compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision == "auto":
         native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
         precision = "bf16" if native else "fp32"
-    return torch.bfloat16 if precision == "bf16" else torch.float32
+    return torch.float32 if precision == "fp32" else torch.bfloat16

@@ -4,31 +4,35 @@ import dataclasses
 import functools
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from megaplug import model_folder, ranks
-from megaplug.app import saved_model
+from megaplug.app import saved_model, speed
 from megaplug.app.exporting import export
 from megaplug.app.launch import is_first_process, launch, leave_group
 from megaplug.app.opening import claimed_folder, logging_if
 from megaplug.app.preflight import Plan, plan_training
 from megaplug.attachment import Attachment
 from megaplug.config import JobConfig
-from megaplug.data.batches import shuffled_steps
+from megaplug.data.batches import Batch, packed_micro_batches, shuffled_steps
 from megaplug.data.rows import spread
 from megaplug.errors import TrainingError
 from megaplug.evaluation.perplexity import score
 from megaplug.gateskip.gates import gates_of
+from megaplug.models.flops import training_flops
 from megaplug.models.freezing import freeze
 from megaplug.reporting.reporter import Reporter
 from megaplug.reporting.wandb_view import WandbView
 from megaplug.training.callbacks import Callback, Metrics
 from megaplug.training.callbacks.gate_statistics import GateStatistics
 from megaplug.training.callbacks.power import PowerMonitor
+from megaplug.training.callbacks.profiler import Profiler
+from megaplug.training.callbacks.speed import Speed
 from megaplug.training.loop import train
 from megaplug.training.sharding import shard
 
@@ -68,6 +72,7 @@ def _train_and_save(plan: Plan, device: torch.device, report: Callable[[Metrics]
     figures: Metrics = {}
     try:
         attachment = setting.attach(model, None if given_gates else job.gateskip)
+        speed.prepare(setting, model, device)
         shard(model, device, setting.dtype)
         gates = attachment.gates
         torch.manual_seed(job.train.seed + ranks.rank())  # for dropout
@@ -82,14 +87,16 @@ def _train_and_save(plan: Plan, device: torch.device, report: Callable[[Metrics]
             if gates.budget < 1:
                 _calibrate(plan, attachment, device)
 
-        steps = shuffled_steps(plan.train_rows, job.train.batch_size, job.train.seed)
-        batches = (setting.batches(rows, device) for rows in steps)
-        callbacks = _callbacks(plan, attachment, device)
-        figures |= train(model, attachment, batches, job.train.steps, job.optim, callbacks, report)
+        batches, callbacks = _batches(plan, device), _callbacks(plan, model, attachment, device)
+        with speed.kernels(setting, model):
+            figures |= train(
+                model, attachment, batches, job.train.steps, job.optim, callbacks, report
+            )
     except torch.OutOfMemoryError:
         raise TrainingError(
             f"The GPU is out of memory. Lower train.micro_batch_size (now {setting.rows_at_once}) "
-            "or data.seq_len, set model.enable_chunk_loss=true, or use more GPUs."
+            "or data.seq_len, set model.enable_chunk_loss=true or train.recompute=true, "
+            "or use more GPUs."
         ) from None
 
     if gates is not None:
@@ -106,8 +113,27 @@ def _calibrate(plan: Plan, attachment: Attachment, device: torch.device) -> floa
     return attachment.calibrate(plan.setting.batches(rows, device))
 
 
-def _callbacks(plan: Plan, attachment: Attachment, device: torch.device) -> list[Callback]:
-    callbacks: list[Callback] = []
+def _batches(plan: Plan, device: torch.device) -> Iterator[list[Batch]]:
+    setting, config = plan.setting, plan.setting.job.train
+    if plan.packs is None:
+        steps = shuffled_steps(plan.train_rows, config.batch_size, config.seed)
+        return (setting.batches(rows, device) for rows in steps)
+    return (
+        packed_micro_batches(packs, setting.rows_at_once, setting.job.data.seq_len, device)
+        for packs in shuffled_steps(plan.packs, config.batch_size, config.seed)
+    )
+
+
+def _callbacks(
+    plan: Plan, model: Any, attachment: Attachment, device: torch.device
+) -> list[Callback]:
+    config, lengths = plan.setting.job.train, [len(row) for row in plan.train_rows]
+    tokens_around = sum(length * length for length in lengths) / sum(lengths)
+    callbacks: list[Callback] = [Speed(training_flops(model, tokens_around), device)]
+    if config.profile_steps and ranks.rank() == 0:
+        callbacks.append(
+            Profiler(plan.setting.folder.trace, config.profile_steps, config.steps, device)
+        )
     if attachment.gates is not None:
         callbacks.append(GateStatistics(attachment.gates))
     if (throttle := plan.setting.job.throttle).enabled:

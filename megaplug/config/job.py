@@ -18,6 +18,7 @@ class DataConfig(Section):
     held_out_share: float = option(0.05, at_least=0, at_most=0.5)
     seq_len: int = option(512, at_least=2)
     text_field: str = "text"
+    packing: bool = False
 
 
 @dataclass
@@ -26,7 +27,10 @@ class TrainConfig(Section):
     batch_size: int = option(8, at_least=1)
     micro_batch_size: int | None = option(None, at_least=1)
     seed: int = option(0, at_least=0, below=2**32)
-    precision: str = option("auto", choices=("auto", "bf16", "fp32"))
+    precision: str = option("auto", choices=("auto", "bf16", "fp32", "fp8"))
+    compile: bool | None = None
+    recompute: bool = False
+    profile_steps: int = option(0, at_least=0)
 
 
 @dataclass
@@ -59,6 +63,7 @@ class GenerateConfig(Section):
     max_new_tokens: int = option(64, at_least=1)
     temperature: float = option(0.8, at_least=0)
     min_p: float = option(0.05, at_least=0, at_most=1)
+    compile: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

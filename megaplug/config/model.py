@@ -19,6 +19,7 @@ class LossArguments(Section):
     _: KW_ONLY
     router_aux_loss_type: str = option("model", choices=("model", "per_router"))
     router_bias_update_rate: float = option(0.0, at_least=0, at_most=1)
+    z_loss_coef: float = option(0.0, at_least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

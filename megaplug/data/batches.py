@@ -2,21 +2,24 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from megaplug import ranks
+from megaplug.data.packing import Pack
 from megaplug.data.rows import Row
+from megaplug.transfers import to_device
 
-Batch = dict[str, Tensor]
+Batch = dict[str, Any]
+Item = TypeVar("Item")
 
 NO_TARGET = -100
 LENGTH_STEP = 64  # few distinct lengths, so that attention kernels plan few times
 
 
-def shuffled_steps(rows: Sequence[Row], batch_size: int, seed: int) -> Iterator[list[Row]]:
+def shuffled_steps(rows: Sequence[Item], batch_size: int, seed: int) -> Iterator[list[Item]]:
     """Each step's rows, without end, reshuffled every epoch. They are the same on every rank."""
     order = itertools.chain.from_iterable(
         np.random.default_rng([seed, epoch]).permutation(len(rows)) for epoch in itertools.count()
@@ -26,28 +29,51 @@ def shuffled_steps(rows: Sequence[Row], batch_size: int, seed: int) -> Iterator[
 
 
 def micro_batches(rows: Sequence[Row], size: int, device: torch.device) -> list[Batch]:
-    """This rank's share of `rows`, in batches of at most `size`.
-
-    Every rank gets the same number of batches, padded if need be, since each forward pass of a
-    sharded model is a collective.
-    """
-    per_rank = -(-len(rows) // ranks.world_size())
-    mine = list(rows[ranks.rank() * per_rank :][:per_rank])
-    mine += [np.empty(0, dtype=np.int32)] * (per_rank - len(mine))
+    """This rank's share of `rows`, in batches of at most `size`."""
     longest = max(map(len, rows), default=0)
-    return [
-        _collate(mine[start : start + size], longest, device) for start in range(0, per_rank, size)
-    ]
+    batches = []
+    for packs in _shares([[row] for row in rows], size):
+        needed = max(1, *(len(row) for pack in packs for row in pack), 1)
+        batches.append(_collate(packs, min(longest, -(-needed // LENGTH_STEP) * LENGTH_STEP), device))
+    return batches
 
 
-def _collate(rows: Sequence[Row], longest: int, device: torch.device) -> Batch:
+def packed_micro_batches(
+    packs: Sequence[Pack], size: int, seq_len: int, device: torch.device
+) -> list[Batch]:
+    """The same for packs. Only `backends.ROWS` attention keeps their documents apart."""
+    batches = []
+    for share in _shares(packs, size):
+        # A row's padding is one more document.
+        lengths = [n for pack in share for n in (*map(len, pack), seq_len - sum(map(len, pack))) if n]
+        positions = torch.from_numpy(np.concatenate([np.arange(n) for n in lengths]))
+        bounds = to_device(torch.tensor([0, *itertools.accumulate(lengths)]).int(), device)
+        torch._dynamo.maybe_mark_dynamic(bounds, 0)  # or the second batch would compile anew
+        places = {"position_ids": to_device(positions.view(-1, seq_len), device)}
+        batches.append(_collate(share, seq_len, device) | places | {"cu_seq_lens_q": bounds})
+    return batches
+
+
+def _shares(packs: Sequence[Pack], size: int) -> list[list[Pack]]:
+    """Every rank gets the same number of batches, padded if need be, since each forward pass of a
+    sharded model is a collective."""
+    per_rank = -(-len(packs) // ranks.world_size())
+    mine = list(packs[ranks.rank() * per_rank :][:per_rank])
+    mine += [[]] * (per_rank - len(mine))
+    return [mine[start : start + size] for start in range(0, per_rank, size)]
+
+
+def _collate(packs: Sequence[Pack], width: int, device: torch.device) -> Batch:
     """Padding is told by position, never by token id, so a real end-of-text stays a target."""
-    needed = max(1, *map(len, rows))
-    width = min(longest, -(-needed // LENGTH_STEP) * LENGTH_STEP)
-    labels = torch.full((len(rows), width), NO_TARGET)
-    for index, row in enumerate(rows):
-        labels[index, : len(row)] = torch.from_numpy(row)
-    batch = {"input_ids": labels.clamp(min=0), "labels": labels}
-    if (labels == NO_TARGET).any():  # without a mask, attention takes its faster causal path
-        batch["attention_mask"] = (labels != NO_TARGET).long()
-    return {name: tensor.to(device) for name, tensor in batch.items()}
+    labels = np.full((len(packs), width), NO_TARGET, dtype=np.int64)
+    for line, pack in zip(labels, packs, strict=True):
+        if pack:
+            line[: sum(map(len, pack))] = np.concatenate(pack)
+    on_device = to_device(torch.from_numpy(labels), device)
+    return {
+        "input_ids": on_device.clamp(min=0),
+        "labels": on_device,
+        # Also when it is all ones: without one, transformers waits for the device to look for packs.
+        "attention_mask": (on_device != NO_TARGET).long(),
+        "counted_labels": sum(len(row[1:]) for pack in packs for row in pack),
+    }

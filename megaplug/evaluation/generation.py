@@ -1,6 +1,5 @@
-"""Generates text with a KV cache, drawing each token through the fused sampler."""
+"""Generates text, drawing each token through the fused sampler."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,13 +8,11 @@ from torch import Tensor
 from megaplug.config import GenerateConfig
 from megaplug.data.rows import encode_opening
 from megaplug.errors import ConfigError, UnsupportedModelError
+from megaplug.evaluation.decoding import Stepper, decode
 from megaplug.kernels import sampler
-from megaplug.models.head import find_head, run_to_head
+from megaplug.kernels.head_loss import LogitRule
+from megaplug.models.head import find_head, find_rule, run_to_head
 from megaplug.models.modes import evaluating
-from megaplug.models.structure import cache_argument, cache_in
-
-# Takes the model's inputs and (batch,) uniforms; returns the model's output and (batch,) tokens.
-Stepper = Callable[[dict[str, Any], Tensor], tuple[Any, Tensor]]
 
 
 def encode_prompts(config: GenerateConfig, tokenizer: Any, context: int | None) -> list[list[int]]:
@@ -33,34 +30,27 @@ def encode_prompts(config: GenerateConfig, tokenizer: Any, context: int | None) 
 def generate(model: Any, tokenizer: Any, config: GenerateConfig, seed: int) -> list[str]:
     """A continuation of each prompt, up to the end-of-text token."""
     prompts = encode_prompts(config, tokenizer, None)
+    written = continue_tokens(model, prompts, config, seed, len(tokenizer), tokenizer.eos_token_id)
+    return [tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in written]
+
+
+def continue_tokens(
+    model: Any,
+    prompts: list[list[int]],
+    config: GenerateConfig,
+    seed: int,
+    known_tokens: int,
+    end: int | None,
+) -> list[list[int]]:
+    """The tokens that follow each prompt, before `end`. Ids from `known_tokens` on are padding."""
     if not prompts:
         return []
-    longest = max(map(len, prompts))
-    tokens = torch.tensor([[0] * (longest - len(p)) + p for p in prompts], device=model.device)
-    mask = tokens.new_tensor([[0] * (longest - len(p)) + [1] * len(p) for p in prompts])
     uniforms = torch.rand(
         (config.max_new_tokens, len(prompts)), generator=torch.Generator().manual_seed(seed)
     )
-    cache_name, cache = cache_argument(model), None
-    written: list[list[int]] = [[] for _ in prompts]
-    running = set(range(len(prompts)))
-
     with evaluating(model):
-        step = _stepper(model, config, len(tokenizer))
-        for u in uniforms.to(model.device):
-            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-            inputs = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
-            output, drawn = step({**inputs, cache_name: cache, "use_cache": True}, u)
-            for row, token in enumerate(drawn.tolist()):
-                if token == tokenizer.eos_token_id:
-                    running.discard(row)
-                elif row in running:
-                    written[row].append(token)
-            if not running:
-                break
-            tokens, cache = drawn[:, None], cache_in(output)
-            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-    return [tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in written]
+        stepper = _stepper(model, config, known_tokens)
+        return decode(model, stepper, prompts, uniforms, end, config.compile)
 
 
 def _stepper(model: Any, config: GenerateConfig, known_tokens: int) -> Stepper:
@@ -81,7 +71,7 @@ def _stepper(model: Any, config: GenerateConfig, known_tokens: int) -> Stepper:
 
     try:
         head = find_head(model)
-        run_to_head(model, head, {"input_ids": torch.zeros((1, 1), device=model.device).long()})
+        plain = head.bias is None and find_rule(model, head) == LogitRule()
     except UnsupportedModelError:
-        return stored
-    return fused
+        plain = False
+    return fused if plain else stored

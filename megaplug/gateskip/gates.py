@@ -8,11 +8,10 @@ The gates reach the model through hooks, and all their parameters live in this o
 own: in bf16 most gates would round to the same value, and the ranking would be lost.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -21,25 +20,22 @@ from torch.utils.hooks import RemovableHandle
 
 from megaplug.config import GateSkipConfig
 from megaplug.errors import ConfigError, TrainingError
+from megaplug.gateskip.site import Site, kept
 from megaplug.gateskip.tally import Tally
 from megaplug.models.positions import real_and_first
 from megaplug.models.structure import cache_in, find_blocks, find_branches, named_arguments
 
 ATTRIBUTE = "gateskip"
 INIT_STD = 0.01
-NORM_EPS = 1e-6
 
 
 @dataclass
 class _Pass:
-    """One forward pass. It outlives the pass, because recomputation runs the hooks again."""
-
-    weights: tuple[Tensor, ...]
-    biases: tuple[Tensor, ...]
     threshold: Tensor | float
     real: Tensor
     forced: Tensor
-    logits: dict[int, Tensor] = field(default_factory=dict)  # one slot a branch
+    needs_gradient: bool
+    logits: Tensor | None = None  # (branches, batch, seq), once the decoder has run
 
 
 class Gates(nn.Module):
@@ -63,6 +59,7 @@ class Gates(nn.Module):
         self.last_step: Tally | None = None
         self._this_step: Tally | None = None
         self._measured: Tally | None = None
+        self.sites = [Site() for _ in flops]
         self._pass: _Pass | None = None
         self._bypassed = False
 
@@ -82,10 +79,10 @@ class Gates(nn.Module):
 
     def sparsity_loss(self) -> Tensor:
         """The mean squared gate of the latest pass, over branches and real tokens."""
-        if self._pass is None:
+        if self._pass is None or self._pass.logits is None:
             return self.threshold.new_zeros(())
-        logits, real = torch.stack(list(self._pass.logits.values())), self._pass.real
-        if self._pass.biases[0].requires_grad and not logits.requires_grad:
+        logits, real = self._pass.logits, self._pass.real
+        if self._pass.needs_gradient and not logits.requires_grad:
             raise TrainingError(
                 "Reentrant gradient checkpointing cuts the gates off from their penalty. Pass "
                 "gradient_checkpointing_kwargs={'use_reentrant': False}."
@@ -105,7 +102,8 @@ class Gates(nn.Module):
         """Moves the budget, and sets the next step's threshold from this step's gates."""
         tally = self._this_step or Tally(self.costs)
         tally.sum_over_ranks()
-        self.last_step, self._this_step, self._pass = tally, None, None
+        self.last_step, self._this_step = tally, None
+        self._forget_pass()
         self.budget = self.config.budget_after(steps_done)
         self.threshold.copy_(tally.threshold(self.budget, self.threshold))
         self.means.copy_(torch.where(tally.sums[0] > 0, tally.scale_by_branch(), self.means))
@@ -130,7 +128,7 @@ class Gates(nn.Module):
             self._bypassed = False
 
     def _open_pass(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._pass = None
+        self._forget_pass()
         if self._bypassed:
             return
         inputs = named_arguments(decoder.forward, args, kwargs)
@@ -139,37 +137,25 @@ class Gates(nn.Module):
         threshold = self.threshold if masking else -math.inf
         # A document's first token is the one that later tokens attend to most, so it never skips.
         real, first = real_and_first(inputs, cache_in(inputs))
-        self._pass = _Pass(weight.unbind(), bias.unbind(), threshold, real, first)
-
-    def _read_residual(self, branch: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        if (current := self._pass) is None:
-            return
-        with torch.autocast(args[0].device.type, enabled=False):
-            normed = nn.functional.rms_norm(
-                args[0].detach().float(), args[0].shape[-1:], eps=NORM_EPS
-            )
-            current.logits[branch] = normed @ current.weights[branch] + current.biases[branch]
-
-    def _scale_output(self, branch: int, _: nn.Module, args: Any, output: Any) -> Any:
-        if (current := self._pass) is None:
-            return output
-        logit = current.logits[branch]
-        gate = logit.sigmoid()
-        # Straight-through: a skipped token's scale is 0, but its gate still gets the gradient.
-        scale = gate - gate.detach() * ~_kept(logit, current)
-        update = output[0] if isinstance(output, tuple) else output
-        update = update * scale.to(update.dtype).view(*update.shape[:-1], 1)
-        return (update, *output[1:]) if isinstance(output, tuple) else update
+        self._pass = _Pass(threshold, real, first, bias.requires_grad)
+        for site, row, offset in zip(self.sites, weight.unbind(), bias.unbind(), strict=True):
+            site.given = row, offset, threshold, first
 
     def _close_pass(self, *_: Any) -> None:
         if (current := self._pass) is None:
             return
+        current.logits = torch.stack([site.logit for site in self.sites if site.logit is not None])
         tally = self._measured
         if tally is None and torch.is_grad_enabled():
             tally = self._this_step = self._this_step or Tally(self.costs)
         if tally is not None:
-            logits = torch.stack(list(current.logits.values())).detach()
-            tally.add(logits, _kept(logits, current), current.real, current.forced)
+            logits = current.logits.detach()
+            tally.add(logits, kept(logits, current.threshold, current.forced), current.real, current.forced)
+
+    def _forget_pass(self) -> None:
+        self._pass = None
+        for site in self.sites:
+            site.given = site.logit = None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows `model.to(...)` to another device, but not to another dtype."""
@@ -183,10 +169,6 @@ class Gates(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_pass": None}  # a live graph cannot be copied
-
-
-def _kept(logits: Tensor, current: _Pass) -> Tensor:
-    return (logits >= current.threshold) | current.forced
 
 
 def gates_of(model: nn.Module) -> Gates | None:
@@ -213,10 +195,10 @@ def install_gates(model: Any, config: GateSkipConfig) -> Gates:
         decoder.register_forward_pre_hook(gates._open_pass, with_kwargs=True),
         decoder.register_forward_hook(gates._close_pass),
     ]
-    for index, branch in enumerate(branches):
+    for site, branch in zip(gates.sites, branches, strict=True):
         gates.hooks += [
-            branch.norm.register_forward_pre_hook(functools.partial(gates._read_residual, index)),
-            branch.body.register_forward_hook(functools.partial(gates._scale_output, index)),
+            branch.norm.register_forward_pre_hook(site.read_residual),
+            branch.body.register_forward_hook(site.scale_output),
         ]
     return gates
 

@@ -57,6 +57,9 @@ class Tally:
         """The mean factor on each branch's output, a skipped token counting as zero."""
         return torch.where(self.sums[0] > 0, self.sums[2] / self.sums[0], 1.0)
 
-    def kept(self) -> float:
+    def kept_share(self) -> Tensor:
         """The share of skippable FLOPs that was kept."""
-        return float((self.kept_by_branch() * self.costs).sum() / self.costs.sum())
+        return (self.kept_by_branch() * self.costs).sum() / self.costs.sum()
+
+    def kept(self) -> float:
+        return float(self.kept_share())

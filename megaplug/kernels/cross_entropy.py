@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from megaplug.kernels.support import has_kernels
+
 
 def cross_entropy_(logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
     """Each row's loss: (rows, vocab), (rows,) -> (rows,), in at least fp32.
@@ -10,7 +12,7 @@ def cross_entropy_(logits: Tensor, labels: Tensor, weights: Tensor | None) -> Te
     A negative label gives zero loss and gradient. With `weights` (rows,), `logits` is overwritten
     by the gradient of the weighted sum of the losses; without, it is left alone.
     """
-    if logits.is_cuda and logits.dtype != torch.float64:
+    if has_kernels(logits):
         from megaplug.kernels import cross_entropy_triton
 
         return cross_entropy_triton.launch(logits, labels, weights)

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from megaplug.kernels.support import has_kernels
+
 GREEDY_BELOW = 1e-5
 
 
@@ -40,16 +42,13 @@ def sample(
         log(kept mass / total mass). A row whose logits are not finite gets token 0 and NaN aux.
     """
     _check(x, u, weight, norm_weight, temperature, min_p, norm_groups, vocab_size)
-    if norm_weight is not None:
-        x = _rms_norm(x, norm_weight, eps, norm_groups)
     run = reference
-    if x.is_cuda and len(x) > 0:
+    if has_kernels(weight) and len(x) > 0:
         from megaplug.kernels import sampler_triton
 
         run = sampler_triton.launch
-    tokens, aux = run(x.to(weight.dtype), weight[:vocab_size], *settings(u, temperature, min_p))
-    broken = ~aux[:, 1].isfinite()
-    return tokens.masked_fill(broken, 0), aux.masked_fill(broken[:, None], math.nan)
+    norm = (norm_weight, eps, norm_groups)
+    return run(x, weight[:vocab_size], *settings(u, temperature, min_p), norm)
 
 
 def settings(u: Tensor, temperature: float, min_p: float) -> tuple[Tensor, float, float]:
@@ -60,10 +59,17 @@ def settings(u: Tensor, temperature: float, min_p: float) -> tuple[Tensor, float
 
 
 def reference(
-    x: Tensor, weight: Tensor, u: Tensor, temperature: float, min_p: float
+    x: Tensor,
+    weight: Tensor,
+    u: Tensor,
+    temperature: float,
+    min_p: float,
+    norm: tuple[Tensor | None, float, int] = (None, 0.0, 1),
 ) -> tuple[Tensor, Tensor]:
-    """The draw for normalised states, with the logits stored."""
-    return draw(x.float() @ weight.float().T, u, temperature, min_p)
+    """The draw with the logits stored. `norm` is the norm's weight, eps and groups."""
+    if norm[0] is not None:
+        x = _rms_norm(x, norm[0], *norm[1:])
+    return draw(x.to(weight.dtype).float() @ weight.float().T, u, temperature, min_p)
 
 
 def draw(logits: Tensor, u: Tensor, temperature: float, min_p: float) -> tuple[Tensor, Tensor]:
@@ -73,7 +79,9 @@ def draw(logits: Tensor, u: Tensor, temperature: float, min_p: float) -> tuple[T
     kept = torch.where(e >= min_p, e, 0.0)
     tokens, _ = inverse_cdf(kept, u)
     mass = e.sum(-1)
-    return tokens, torch.stack([top, top + mass.log(), (kept.sum(-1) / mass).log()], dim=1)
+    aux = torch.stack([top, top + mass.log(), (kept.sum(-1) / mass).log()], dim=1)
+    broken = ~aux[:, 1].isfinite()
+    return tokens.masked_fill(broken, 0), aux.masked_fill(broken[:, None], math.nan)
 
 
 def inverse_cdf(masses: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,6 +123,8 @@ def _check(
         )
     if not x.device == u.device == weight.device:
         raise ValueError(f"x, u and weight are on {x.device}, {u.device} and {weight.device}")
+    if norm_weight is not None and norm_weight.device != x.device:
+        raise ValueError(f"x is on {x.device}, but norm_weight on {norm_weight.device}")
     if norm_weight is not None and norm_weight.shape != x.shape[1:]:
         raise ValueError(f"norm_weight must be ({x.shape[1]},), not {tuple(norm_weight.shape)}")
     if not 0 <= temperature < math.inf:

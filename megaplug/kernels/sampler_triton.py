@@ -1,9 +1,14 @@
-"""Min-p sampling in two sweeps over the head, keeping only a few numbers for each tile of logits.
+"""Exact min-p sampling in one sweep over the head, without storing the logits.
 
-The first sweep finds each tile's maximum and mass, which give the row's. The second, now that the
-min-p cut is known, finds each tile's kept mass. The draw then picks a tile, and only that tile is
-computed a third time to pick the token. All three use `_logits` with the same tile shape, so they
-see the same bits and agree on which tokens are kept.
+The cut depends on a row's largest logit, which is known only at the end. But any lower bound on it
+gives a cut that keeps too much, never too little. So the sweep raises a bound as it goes, and puts
+the logits that pass it in the row's pool, with a bitmap of their columns. Once the maximum is known
+the pool is filtered again, which gives each tile's kept mass. The draw picks a tile, then a token.
+
+A row whose pool overflows gets its tiles' masses from a second sweep, and its chosen tile is
+computed once more. Which rows overflow depends on scheduling, so both ways must agree to the bit:
+they use the same tile shape, and add masses as integers. With min_p = 0 there is no pool, since the
+first sweep's masses are the kept ones. Every kernel is always launched, as a CUDA graph needs.
 """
 
 import math
@@ -13,132 +18,291 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megaplug.kernels.sampler import inverse_cdf
+from megaplug.kernels.sampler_pool import append, read_tile
+from megaplug.kernels.tiles import LOG2_E, Tiling, aligned_empty, limits, logits_tile
+
+POOL_SHARE = 5  # a row's pool holds a fifth of the vocabulary
+SMALLEST_POOL = 2048
+LOWEST_LOG = -87.0  # under this, fp32 has no mass to give a token
+TALLY_TILES = 32
+_UNIT = tl.constexpr(2.0**40)  # the best token's mass, which leaves room to add 2^23 of them
 
 
 @triton.jit
-def _logits(
+def _ordered(bits: tl.tensor) -> tl.tensor:
+    """Maps a float's bits to an integer of the same order, and back. Integers have one atomic."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _top(key: tl.tensor) -> tl.tensor:
+    return _ordered(key).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _kept_mass(logits: tl.tensor, top: tl.tensor, beta: tl.tensor, cut: tl.tensor) -> tl.tensor:
+    """At least 1 if kept. `beta` is 1 / temperature, and `top + cut` the lowest kept logit."""
+    mass = tl.maximum(tl.exp2((logits - top) * (beta * LOG2_E)) * _UNIT, 1.0)
+    return tl.where(logits >= top + cut, mass, 0.0).to(tl.int64)
+
+
+@triton.jit
+def _first_past(masses: tl.tensor, goal: tl.tensor) -> tl.tensor:
+    """The first entry with mass whose running sum passes `goal`, or else the last with mass."""
+    places = tl.arange(0, masses.shape[0])
+    last = tl.max(tl.where(masses > 0, places, 0), 0)
+    return tl.min(tl.where((masses > 0) & (tl.cumsum(masses, 0) > goal), places, last), 0)
+
+
+@triton.jit
+def prepare_kernel(
     x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    batch: tl.tensor,
-    vocab: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    TILE: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """(ROWS, TILE) logits before temperature, with minus infinity past the vocabulary."""
-    depth = tl.arange(0, DEPTH)
-    x_ptrs = x_ptr + (rows % batch).to(tl.int64)[:, None] * WIDTH + depth[None, :]
-    weight_ptrs = weight_ptr + (columns % vocab).to(tl.int64)[None, :] * WIDTH + depth[:, None]
-    logits = tl.zeros((ROWS, TILE), tl.float32)
-    for start in range(0, WIDTH, DEPTH):
-        inside = start + depth < WIDTH
-        x = tl.load(x_ptrs + start, mask=inside[None, :], other=0.0)
-        weight = tl.load(weight_ptrs + start, mask=inside[:, None], other=0.0)
-        logits = tl.dot(x, weight, logits, input_precision="ieee")
-    return tl.where(columns[None, :] < vocab, logits, float("-inf"))
-
-
-@triton.jit
-def _kept_mass(gap: tl.tensor, inverse_temperature: tl.tensor, log_min_p: tl.tensor) -> tl.tensor:
-    # Scaling the gap, not the logit, keeps the best token at exactly 0, so min_p = 1 keeps it.
-    log_e = gap * inverse_temperature
-    return tl.where(log_e >= log_min_p, tl.exp(log_e), 0.0)
+    gain_ptr: tl.tensor,
+    normed_ptr: tl.tensor,
+    bound_ptr: tl.tensor,
+    used_ptr: tl.tensor,
+    x_stride: tl.tensor,
+    normed_stride: tl.tensor,
+    eps: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each group of a row: RMSNorm, and an empty pool."""
+    row, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    inside = tl.arange(0, BLOCK) < GROUP
+    columns = group * GROUP + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + row * x_stride + columns, mask=inside, other=0.0).to(tl.float32)
+    if gain_ptr is not None:
+        gain = tl.load(gain_ptr + columns, mask=inside).to(tl.float32)
+        x = x * tl.rsqrt(tl.sum(x * x, 0) / GROUP + eps) * gain
+    tl.store(normed_ptr + row * normed_stride + columns, x, mask=inside)
+    tl.store(bound_ptr + row, -(2**31) + 0x7FFFFF)  # minus infinity's key
+    tl.store(used_ptr + row, 0)
 
 
 @triton.jit
 def sweep_kernel(
-    x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bound_ptr: tl.tensor,
+    used_ptr: tl.tensor,
     top_ptr: tl.tensor,
     mass_ptr: tl.tensor,
+    span_ptr: tl.tensor,
+    bitmap_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
     batch: tl.tensor,
     vocab: tl.tensor,
-    inverse_temperature: tl.tensor,
-    log_min_p: tl.tensor,
-    FIRST: tl.constexpr,
+    capacity: tl.tensor,
+    beta: tl.tensor,
+    cut: tl.tensor,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    TILE: tl.constexpr,
-    DEPTH: tl.constexpr,
+    POOLED: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> None:
-    """FIRST writes the tiles' tops and masses; otherwise reads the rows' tops, writes kept mass."""
+    """One program a tile: its rows' tops and masses, and their candidates."""
+    ROWS: tl.constexpr = x.block_shape[0]
+    TILE: tl.constexpr = weight.block_shape[0]
     # Row blocks vary fastest, so programs that run together share a weight tile in cache.
-    row_blocks = tl.cdiv(batch, ROWS)
-    tile = tl.program_id(0) // row_blocks
-    rows = (tl.program_id(0) % row_blocks) * ROWS + tl.arange(0, ROWS)
-    columns = tile * TILE + tl.arange(0, TILE)
-    logits = _logits(x_ptr, weight_ptr, rows, columns, batch, vocab, WIDTH, ROWS, TILE, DEPTH)
-    slots = rows.to(tl.int64) * tl.cdiv(vocab, TILE) + tile
-    if FIRST:
-        top = tl.max(logits, 1)
-        tl.store(top_ptr + slots, top, mask=rows < batch)
-        masses = tl.exp((logits - top[:, None]) * inverse_temperature)
-    else:
-        top = tl.load(top_ptr + rows % batch)
-        masses = _kept_mass(logits - top[:, None], inverse_temperature, log_min_p)
-    tl.store(mass_ptr + slots, tl.sum(masses, 1), mask=rows < batch)
+    tile = tl.program_id(0) // tl.cdiv(batch, ROWS)
+    first_row = tl.program_id(0) % tl.cdiv(batch, ROWS) * ROWS
+    logits = logits_tile(x, weight, first_row, tile * TILE, vocab, WIDTH)
+
+    rows = first_row + tl.arange(0, ROWS)
+    real, slots = rows < batch, rows.to(tl.int64) * tl.cdiv(vocab, TILE) + tile
+    top = tl.max(logits, 1)
+    key = _ordered(top.to(tl.int32, bitcast=True))
+    earlier = tl.atomic_max(bound_ptr + rows, key, mask=real, sem="relaxed")
+    tl.store(top_ptr + slots, top, mask=real)
+    mass = tl.sum(tl.exp2((logits - top[:, None]) * (beta * LOG2_E)), 1)
+    tl.store(mass_ptr + slots, mass, mask=real)
+    if POOLED:
+        floor = tl.where(real, _top(tl.maximum(key, earlier)) + cut, float("nan"))
+        append(
+            logits, floor, rows, real, slots, used_ptr, span_ptr, bitmap_ptr, pool_ptr, capacity, PTX
+        )
 
 
 @triton.jit
-def pick_kernel(
-    x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
+def tally_kernel(
+    bound_ptr: tl.tensor,
     top_ptr: tl.tensor,
-    tile_ptr: tl.tensor,
-    goal_ptr: tl.tensor,
-    token_ptr: tl.tensor,
+    mass_ptr: tl.tensor,
+    span_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
+    kept_ptr: tl.tensor,
+    tiles: tl.tensor,
+    capacity: tl.tensor,
+    beta: tl.tensor,
+    cut: tl.tensor,
+    TILES: tl.constexpr,
+    POOLED: tl.constexpr,
+) -> None:
+    """One program for some tiles of a row: their kept masses."""
+    row = tl.program_id(0).to(tl.int64)
+    numbers = tl.program_id(1) * TILES + tl.arange(0, TILES)
+    real, slots = numbers < tiles, row * tiles + numbers
+    top = _top(tl.load(bound_ptr + row))
+    tops = tl.load(top_ptr + slots, mask=real, other=float("-inf"))
+    if POOLED:
+        starts = tl.load(span_ptr + 2 * slots, mask=real, other=0)
+        counts = tl.load(span_ptr + 2 * slots + 1, mask=real, other=0)
+        counts = tl.where(tops >= top + cut, counts, 0)
+        sums = tl.zeros((TILES, 16), tl.int64)
+        done, most = 0, tl.max(counts, 0)
+        while done < most:
+            places = done + tl.arange(0, 16)[None, :]
+            pointers = pool_ptr + row * capacity + starts[:, None] + places
+            logits = tl.load(pointers, mask=places < counts[:, None], other=float("-inf"))
+            sums += _kept_mass(logits, top, beta, cut)
+            done += 16
+        kept = tl.sum(sums, 1)
+    else:
+        masses = tl.load(mass_ptr + slots, mask=real, other=0.0) * tl.exp((tops - top) * beta)
+        kept = tl.where(tops >= top + cut, tl.maximum(masses * _UNIT, 1.0), 0.0).to(tl.int64)
+    tl.store(kept_ptr + slots, kept, mask=real)
+
+
+@triton.jit
+def second_sweep_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bound_ptr: tl.tensor,
+    used_ptr: tl.tensor,
+    kept_ptr: tl.tensor,
     batch: tl.tensor,
     vocab: tl.tensor,
-    inverse_temperature: tl.tensor,
-    log_min_p: tl.tensor,
+    capacity: tl.tensor,
+    beta: tl.tensor,
+    cut: tl.tensor,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    TILE: tl.constexpr,
-    DEPTH: tl.constexpr,
 ) -> None:
-    """One program a row: the first kept token of its tile whose cumulative mass passes the goal."""
-    row = tl.program_id(0)
-    rows = row // ROWS * ROWS + tl.arange(0, ROWS)
-    columns = tl.load(tile_ptr + row).to(tl.int32) * TILE + tl.arange(0, TILE)
-    block = _logits(x_ptr, weight_ptr, rows, columns, batch, vocab, WIDTH, ROWS, TILE, DEPTH)
-    logits = tl.max(tl.where(rows[:, None] == row, block, float("-inf")), 0)
-    masses = _kept_mass(logits - tl.load(top_ptr + row), inverse_temperature, log_min_p)
-    passed = (masses > 0) & (tl.cumsum(masses, 0) > tl.load(goal_ptr + row))
-    last_kept = tl.max(tl.where(masses > 0, columns, 0), 0)  # where rounding leaves none passed
-    tl.store(token_ptr + row, tl.min(tl.where(passed, columns, last_kept), 0))
+    """The kept masses of row blocks with a full pool. Few programs, so that leaving is cheap."""
+    ROWS: tl.constexpr = x.block_shape[0]
+    TILE: tl.constexpr = weight.block_shape[0]
+    first_row, tiles = 0, tl.cdiv(vocab, TILE)
+    while first_row < batch:
+        rows = first_row + tl.arange(0, ROWS)
+        real = rows < batch
+        overflows = tl.max(tl.load(used_ptr + rows, mask=real, other=0), 0) > capacity
+        tile = tl.where(overflows, tl.program_id(0), tiles)
+        while tile < tiles:
+            logits = logits_tile(x, weight, first_row, tile * TILE, vocab, WIDTH)
+            top = _top(tl.load(bound_ptr + rows, mask=real, other=0))
+            kept = tl.sum(_kept_mass(logits, top[:, None], beta, cut), 1)
+            tl.store(kept_ptr + rows.to(tl.int64) * tiles + tile, kept, mask=real)
+            tile += tl.num_programs(0)
+        first_row += ROWS
 
 
-def tile_shape(batch: int, dtype: torch.dtype) -> dict[str, int]:
-    """Tiles whose three pipeline stages fit in 96 KiB of shared memory."""
-    rows = 16 if batch <= 16 else 64 if batch <= 64 or dtype == torch.float32 else 128
-    return {"ROWS": rows, "TILE": 128, "DEPTH": 32 if dtype == torch.float32 else 64}
+@triton.jit
+def draw_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    u_ptr: tl.tensor,
+    bound_ptr: tl.tensor,
+    used_ptr: tl.tensor,
+    top_ptr: tl.tensor,
+    mass_ptr: tl.tensor,
+    span_ptr: tl.tensor,
+    bitmap_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
+    kept_ptr: tl.tensor,
+    token_ptr: tl.tensor,
+    aux_ptr: tl.tensor,
+    vocab: tl.tensor,
+    capacity: tl.tensor,
+    beta: tl.tensor,
+    cut: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILES: tl.constexpr,
+    POOLED: tl.constexpr,
+) -> None:
+    """One program a row: its token and its three figures."""
+    ROWS: tl.constexpr = x.block_shape[0]
+    TILE: tl.constexpr = weight.block_shape[0]
+    row, tiles, numbers = tl.program_id(0), tl.cdiv(vocab, TILE), tl.arange(0, TILES)
+    real, first_slot = numbers < tiles, row.to(tl.int64) * tiles
+    top, u, used = _top(tl.load(bound_ptr + row)), tl.load(u_ptr + row), tl.load(used_ptr + row)
+    tops = tl.load(top_ptr + first_slot + numbers, mask=real, other=float("-inf"))
+    masses = tl.load(mass_ptr + first_slot + numbers, mask=real, other=0.0)
+    kept = tl.load(kept_ptr + first_slot + numbers, mask=real, other=0)
+
+    total = tl.sum(kept, 0)
+    goal = (u.to(tl.float64) * total.to(tl.float64)).to(tl.int64)
+    tile = _first_past(kept, goal)
+    goal -= tl.sum(tl.where(numbers < tile, kept, 0), 0)
+    if POOLED and used <= capacity:
+        pool_ptr += row.to(tl.int64) * capacity
+        logits = read_tile(first_slot + tile, span_ptr, bitmap_ptr, pool_ptr, TILE)
+    else:
+        block = logits_tile(x, weight, row // ROWS * ROWS, tile * TILE, vocab, WIDTH)
+        mine = tl.arange(0, ROWS)[:, None] == row % ROWS
+        logits = tl.max(tl.where(mine, block, float("-inf")), 0)
+    token = tile * TILE + _first_past(_kept_mass(logits, top, beta, cut), goal)
+
+    log_mass = tl.log(tl.sum(masses * tl.exp((tops - top) * beta), 0))
+    log_kept = tl.minimum(tl.log(total.to(tl.float32) / _UNIT) - log_mass, 0.0)
+    sound = tl.abs(top * beta + log_mass) < float("inf")
+    tl.store(token_ptr + row, tl.where(sound, token, 0))
+    tl.store(aux_ptr + 3 * row, tl.where(sound, top * beta, float("nan")))
+    tl.store(aux_ptr + 3 * row + 1, tl.where(sound, top * beta + log_mass, float("nan")))
+    tl.store(aux_ptr + 3 * row + 2, tl.where(sound, log_kept, float("nan")))
 
 
 def launch(
-    x: Tensor, weight: Tensor, u: Tensor, temperature: float, min_p: float
+    x: Tensor,
+    weight: Tensor,
+    u: Tensor,
+    temperature: float,
+    min_p: float,
+    norm: tuple[Tensor | None, float, int] = (None, 0.0, 1),
 ) -> tuple[Tensor, Tensor]:
-    """The draw for normalised states. It takes and returns what `sampler.reference` does."""
-    x, weight = x.contiguous(), weight.contiguous()
-    (batch, width), vocab = x.shape, len(weight)
-    shape = tile_shape(batch, x.dtype)
-    tiles = triton.cdiv(vocab, shape["TILE"])
-    grid = (tiles * triton.cdiv(batch, shape["ROWS"]),)
-    scalars = (batch, vocab, 1 / temperature, math.log(min_p) if min_p > 0 else -math.inf)
-    settings = {"WIDTH": width, **shape, "num_warps": 8 if shape["ROWS"] == 128 else 4}
-    tile_tops, tile_masses = x.new_empty((2, batch, tiles), dtype=torch.float32)
-    tokens = x.new_empty(batch, dtype=torch.int64)
+    """Takes and returns what `sampler.reference` does. `norm` is its weight, eps and groups."""
+    (batch, width), vocab, (gain, eps, groups) = x.shape, len(weight), norm
+    x, gain = x if x.stride(1) == 1 else x.contiguous(), None if gain is None else gain.contiguous()
+    normed = aligned_empty(x, batch, width, weight.dtype)
+    tiling = Tiling.of(normed)
+    operands, tiles = tiling.operands(normed, weight), triton.cdiv(vocab, tiling.columns)
+    pooled = min_p > 0
+    capacity = max(SMALLEST_POOL, vocab // POOL_SHARE) if pooled else 0
+    log_min_p = max(math.log(min_p), LOWEST_LOG) if pooled else LOWEST_LOG
+    scalars = (capacity, 1 / temperature, temperature * log_min_p)
+
+    def scratch(dtype: torch.dtype, *shape: int) -> Tensor:
+        return x.new_empty((batch, *shape), dtype=dtype)
+
+    bounds, used = scratch(torch.int32), scratch(torch.int32)
+    tops, masses = scratch(torch.float32, tiles), scratch(torch.float32, tiles)
+    spans, kept = scratch(torch.int32, tiles, 2), scratch(torch.int64, tiles)
+    bitmaps = scratch(torch.int32, tiles * tiling.columns // 32 if pooled else 1)
+    pool = scratch(torch.float32, max(1, capacity))
+    tables = (bounds, used, tops, masses, spans, bitmaps, pool)
+    tokens, aux = scratch(torch.int64), scratch(torch.float32, 3)
+    shape = {"WIDTH": width, **tiling.options}
 
     with torch.cuda.device_of(x):
-        sweep_kernel[grid](x, weight, tile_tops, tile_masses, *scalars, FIRST=True, **settings)
-        top = tile_tops.amax(1)
-        mass = (tile_masses * ((tile_tops - top[:, None]) / temperature).exp()).sum(1)
-        sweep_kernel[grid](x, weight, top, tile_masses, *scalars, FIRST=False, **settings)
-        tile, goal = inverse_cdf(tile_masses, u)
-        pick_kernel[(batch,)](x, weight, top, tile, goal, tokens, *scalars, **settings)
-
-    top = top / temperature
-    return tokens, torch.stack([top, top + mass.log(), (tile_masses.sum(1) / mass).log()], dim=1)
+        prepare_kernel[batch, groups](
+            *(x, gain, normed, bounds, used, x.stride(0), normed.stride(0), eps),
+            GROUP=width // groups,
+            BLOCK=triton.next_power_of_2(width // groups),
+        )
+        sweep_kernel[(tiles * triton.cdiv(batch, tiling.rows),)](
+            *operands, *tables, batch, vocab, *scalars, POOLED=pooled, PTX=x.is_cuda, **shape
+        )
+        tally_kernel[batch, triton.cdiv(tiles, TALLY_TILES)](
+            *(bounds, tops, masses, spans, pool, kept, tiles, *scalars),
+            TILES=TALLY_TILES,
+            POOLED=pooled,
+        )
+        if pooled and capacity < vocab:
+            second_sweep_kernel[(limits(x.device)[0],)](
+                *operands, bounds, used, kept, batch, vocab, *scalars, **shape
+            )
+        draw_kernel[(batch,)](
+            *(*operands, u.contiguous(), *tables, kept, tokens, aux, vocab, *scalars),
+            TILES=triton.next_power_of_2(tiles),
+            POOLED=pooled,
+            **shape,
+        )
+    return tokens, aux

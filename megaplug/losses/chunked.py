@@ -1,52 +1,104 @@
 """The head and its cross-entropy, a chunk of tokens at a time, so that logits never exist whole.
 
 Each chunk's gradients are computed while its logits are at hand, during the forward pass. Backward
-only scales them, which is why the result is one number and not a loss for each token.
+only scales them, which is why the result is one number and not a loss for each token. Rows with a
+target are sorted to the front, and the rest are never multiplied.
 """
 
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megaplug.kernels.cross_entropy import cross_entropy_
+from megaplug.kernels.fp8 import SIZE_STEP
+from megaplug.kernels.head_loss import LogitRule, head_loss
+from megaplug.losses.products import Fp8Products, Products, product
+from megaplug.transfers import Staged, to_device
+
+
+@dataclass(frozen=True)
+class LossOptions:
+    rule: LogitRule = field(default_factory=LogitRule)
+    z_loss: float = 0.0
+    fp8: bool = False  # for the gradients' matmuls, where the head's sizes allow it
 
 
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, *, chunk_size: int = 1024
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    chunk_size: int = 1024,
+    bias: Tensor | None = None,
+    token_weights: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
     """Mean cross-entropy of `hidden @ weight.T`: (n, hidden), (vocab, hidden), (n,) -> ().
 
     Labels are not shifted, and negative ones are left out. With no target at all the loss and its
     gradients are zero, where PyTorch's mean gives NaN.
+
+    Args:
+        labels: may stay on the CPU. Otherwise the host waits once, to count the targets.
+        bias: (vocab,), added to the logits.
+        token_weights: (n,) factors on the tokens' losses. The divisor stays the number of targets.
+        logit_scale: multiplies the logits, after the bias.
+        softcap: then makes them softcap x tanh(logits / softcap).
+        z_loss: times each target's squared log-sum-exp, joins its loss.
     """
+    if not 0 <= z_loss < math.inf:
+        raise ValueError(f"z_loss must be finite and at least 0, not {z_loss}")
+    options = LossOptions(LogitRule(logit_scale, softcap), z_loss)
+    count = count_targets(labels)
+    labels = to_device(labels, hidden.device)
     counted = labels >= 0
-    total, _ = weighted_cross_entropy(hidden, weight, labels, counted.float(), chunk_size)
+    weights = counted.float() if token_weights is None else to_device(token_weights, hidden.device)
+    total, _ = weighted_cross_entropy(
+        hidden, weight, labels, weights, chunk_size, bias=bias, options=options, count=count
+    )
     return total / counted.sum().clamp(min=1)
 
 
-def weighted_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, token_weights: Tensor, chunk_size: int
-) -> tuple[Tensor, Tensor]:
-    """The weighted sum of the tokens' losses, and the (n,) losses themselves without gradient.
+def count_targets(labels: Tensor) -> Staged | None:
+    """None where the host cannot learn the count: in a CUDA graph or a compiled function."""
+    if torch.compiler.is_compiling() or (
+        labels.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):
+        return None
+    return Staged((labels >= 0).sum())
 
-    Keep the weights near 1 and scale the sum afterwards: they multiply half-precision gradients.
+
+def weighted_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    token_weights: Tensor,
+    chunk_size: int,
+    *,
+    bias: Tensor | None = None,
+    options: LossOptions | None = None,
+    count: Staged | int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The weighted sum of the tokens' losses, and their (n,) cross-entropies without gradient.
+
+    `count` is the number of targets, and without it every row is computed. Keep the weights near 1
+    and scale the sum afterwards: they multiply half-precision numbers.
     """
-    if hidden.ndim != 2 or hidden.shape[1:] != weight.shape[1:] or labels.shape != hidden.shape[:1]:
-        raise ValueError(
-            "hidden, weight and labels must be (n, hidden), (vocab, hidden) and (n,), "
-            f"not {tuple(hidden.shape)}, {tuple(weight.shape)} and {tuple(labels.shape)}"
-        )
-    if chunk_size < 1:
-        raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
+    _check(hidden, weight, bias, labels, token_weights, chunk_size)
     device_type = hidden.device.type
     if torch.is_autocast_enabled(device_type):
         weight = weight.to(torch.get_autocast_dtype(device_type))
+    head = [None if part is None else part.to(weight.dtype) for part in (hidden, weight, bias)]
     if not torch.is_grad_enabled():
-        hidden, weight = hidden.detach(), weight.detach()
+        head = [None if part is None else part.detach() for part in head]
+    rows = int(count.read()) if isinstance(count, Staged) else len(labels) if count is None else count
     with torch.autocast(device_type, enabled=False):
         total, losses = _ChunkedCrossEntropy.apply(
-            hidden.to(weight.dtype), weight, labels.long(), token_weights, chunk_size
+            *head, token_weights, labels.long(), rows, chunk_size, options or LossOptions()
         )
     return total, losses
 
@@ -57,44 +109,84 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
-        labels: Tensor,
+        bias: Tensor | None,
         token_weights: Tensor,
+        labels: Tensor,
+        count: int,
         chunk_size: int,
+        options: LossOptions,
     ) -> tuple[Tensor, Tensor]:
-        for_hidden, for_weight = ctx.needs_input_grad[:2]
-        wide = torch.promote_types(weight.dtype, torch.float32)
-        losses = hidden.new_empty(len(hidden), dtype=wide)
-        hidden_grad = hidden.new_empty(hidden.shape) if for_hidden else None
-        weight_grad = weight.new_zeros(weight.shape, dtype=wide) if for_weight else None
+        for_hidden, for_weight, for_bias, for_token_weights = ctx.needs_input_grad[:4]
+        fp8 = options.fp8 and not any(size % SIZE_STEP for size in weight.shape)
+        products = (Fp8Products if fp8 else Products)(weight, for_hidden, for_weight)
+        wide, gradient = products.wide, for_hidden or for_weight or for_bias
+        losses, totals = hidden.new_zeros((2, len(hidden)), dtype=wide)
+        hidden_grad = hidden.new_zeros(hidden.shape) if for_hidden else None
+        bias_grad = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
+        token_weights = torch.where(labels >= 0, token_weights, 0).to(wide)
 
-        for start in range(0, len(hidden), chunk_size):
-            chunk = slice(start, start + chunk_size)
-            logits = hidden[chunk] @ weight.T
-            weights = token_weights[chunk] if for_hidden or for_weight else None
-            losses[chunk] = cross_entropy_(logits, labels[chunk], weights)
-            if hidden_grad is not None:
-                torch.mm(logits, weight, out=hidden_grad[chunk])
-            if weight_grad is not None:
-                _add_product_(weight_grad, logits.T, hidden[chunk])
+        targets_first = (labels < 0).argsort(stable=True)
+        for start in range(0, count, chunk_size):
+            rows = targets_first[start : min(count, start + chunk_size)]
+            states, targets, weights = hidden[rows], labels[rows], token_weights[rows]
+            if fp8:
+                states, targets, weights = _padded(states, targets, weights)
+            chunk = head_loss(states, weight, bias, targets, options.rule, options.z_loss, gradient)
+            losses[rows], totals[rows] = chunk.cross_entropy[: len(rows)], chunk.total[: len(rows)]
+            if chunk.directions is not None:
+                part = products.add(states, chunk.directions, chunk.row_scales, weights)
+                if hidden_grad is not None and part is not None:
+                    hidden_grad[rows] = part[: len(rows)].to(hidden.dtype)
+                if bias_grad is not None:
+                    scales = (chunk.row_scales * weights).to(hidden.dtype)
+                    bias_grad += product(scales[None], chunk.directions, wide)[0]
+            del chunk  # or two chunks' logits would be held at once
 
-        ctx.save_for_backward(hidden_grad, weight_grad)
-        ctx.dtype = weight.dtype
+        weight_grad = products.weight_grad
+        if for_weight and weight_grad is None:
+            weight_grad = torch.zeros_like(weight)
+        ctx.save_for_backward(
+            hidden_grad, weight_grad, bias_grad, totals if for_token_weights else None
+        )
+        ctx.dtypes = (*[weight.dtype] * 3, wide)
         ctx.mark_non_differentiable(losses)
-        return (losses * token_weights).sum(), losses
+        return (totals * token_weights).sum(), losses
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, weight_grad = (
-            None if grad is None else (grad.to(scale.dtype) * scale).to(ctx.dtype)
-            for grad in ctx.saved_tensors
+        # A scale with dimensions of its own keeps the product wide until it is stored.
+        gradients = [
+            None
+            if grad is None
+            else torch.mul(grad, scale[None], out=torch.empty_like(grad, dtype=dtype))
+            for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        ]
+        return *gradients, None, None, None, None
+
+
+def _padded(states: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A chunk with as many more rows, without targets, as an FP8 matmul needs."""
+    pad, extra = torch.nn.functional.pad, -len(states) % SIZE_STEP
+    return pad(states, (0, 0, 0, extra)), pad(targets, (0, extra), value=-1), pad(weights, (0, extra))
+
+
+def _check(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    token_weights: Tensor,
+    chunk_size: int,
+) -> None:
+    if hidden.ndim != 2 or hidden.shape[1:] != weight.shape[1:] or labels.shape != hidden.shape[:1]:
+        raise ValueError(
+            "hidden, weight and labels must be (n, hidden), (vocab, hidden) and (n,), "
+            f"not {tuple(hidden.shape)}, {tuple(weight.shape)} and {tuple(labels.shape)}"
         )
-        return hidden_grad, weight_grad, None, None, None
-
-
-def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, never rounded to half precision, so error does not grow by chunk."""
-    if total.is_cuda and left.dtype != total.dtype:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total.addmm_(left.to(total.dtype), right.to(total.dtype))
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must be ({len(weight)},), not {tuple(bias.shape)}")
+    if token_weights.shape != labels.shape:
+        raise ValueError(f"token_weights must be ({len(labels)},), not {tuple(token_weights.shape)}")
+    if chunk_size < 1:
+        raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")

@@ -51,6 +51,11 @@ def _compute(summary: Mapping[str, Any]) -> Iterator[Line]:
     if "train/steps" in summary:
         tokens, time_s = summary["train/total_tokens"], summary["train/time_s"]
         yield "trained", f"{summary['train/steps']:,} steps, {tokens:,} tokens in {time_s:,.0f} s"
+    if "train/mean_tflops" in summary:
+        text = f"{summary['train/mean_tflops']:,.3g} TFLOP/s a device"
+        if "train/mean_mfu" in summary:
+            text += f" ({summary['train/mean_mfu']:.0%} of its bf16 peak)"
+        yield "speed", f"{text}, in {summary['train/peak_memory_gib']:.1f} GiB"
     if "energy/mean_power_w" in summary:
         text = f"{summary['energy/mean_power_w']:.0f} W"
         if joules := summary.get("energy/mean_joules_per_token"):
@@ -71,6 +76,7 @@ def _files(summary: Mapping[str, Any], folder: RunFolder) -> Iterator[Line]:
         folder.summary: "these figures",
         folder.samples: "generated text",
         folder.power: "the GPU's readings",
+        folder.trace: "the profiler's trace, for Perfetto",
     }
     for path, text in described.items():
         if path.exists():

@@ -50,6 +50,10 @@ class RunFolder:
         return self.path / "power.csv"
 
     @property
+    def trace(self) -> Path:
+        return self.path / "trace.json.gz"
+
+    @property
     def log(self) -> Path:
         return self.path / "run.log"
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from megaplug import ranks
@@ -47,15 +47,23 @@ def lr_share(config: OptimConfig, step: int, steps: int) -> float:
 
 
 @torch.no_grad()
-def clip_gradients(model: nn.Module, max_norm: float | None) -> float:
-    """Scales the sharded gradients down to `max_norm`, and returns the norm that they had.
+def gradient_norm(model: nn.Module) -> Tensor:
+    """The norm of the sharded gradients, over all ranks.
 
-    The norm is summed in float64. In fp32 it depends on the number of shards, by enough to tip a
-    token over the gates' threshold within a few steps.
+    It is summed in float64. In fp32 it depends on the number of shards, by enough to tip a token
+    over the gates' threshold within a few steps.
     """
     shards = [p.grad.to_local() for p in model.parameters() if isinstance(p.grad, DTensor)]
-    norms = torch.stack([torch.linalg.vector_norm(g, dtype=torch.float64) for g in shards])
-    norm = float(ranks.summed(norms.square().sum()).sqrt())
-    if max_norm is not None and norm > max_norm:
-        torch._foreach_mul_(shards, max_norm / norm)
-    return norm
+    norms = torch.stack(torch._foreach_norm(shards, dtype=torch.float64))
+    return ranks.summed(norms.square().sum()).sqrt()
+
+
+def update(optimizer: Any, norm: Tensor, max_norm: float | None, skip: Tensor) -> None:
+    """Clips the gradients, steps unless `skip`, and drops them, all decided on the device.
+
+    The fused AdamW takes both as it does from a gradient scaler, so clipping is no pass of its own.
+    """
+    optimizer.grad_scale = None if max_norm is None else (norm / max_norm).clamp(min=1).float()
+    optimizer.found_inf = skip.float()
+    optimizer.step()
+    optimizer.zero_grad()

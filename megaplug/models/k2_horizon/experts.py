@@ -1,21 +1,16 @@
-"""Routers and stacked experts.
-
-A token goes to k experts. Its k copies are sorted by expert, so that each expert's rows lie
-together and one grouped matmul serves them all. No shape depends on the choices, so the host never
-waits for the device.
-"""
+"""Routers and stacked experts."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from megaplug.models.experts import Experts, grouped_linear, mix
 from megaplug.models.k2_horizon.configuration import K2HorizonConfig
 from megaplug.models.routing import Rule
-
-ALIGNMENT_BYTES = 16  # what grouped_mm asks of every row
 
 
 class Router(nn.Module):
@@ -43,29 +38,13 @@ class StackedLinear(nn.Module):
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
         """`rows` are sorted by expert, and expert i's stop before row `ends[i]`."""
-        device = rows.device.type
-        autocast = torch.is_autocast_enabled(device)  # which passes grouped_mm by
-        weight = self.weight.to(torch.get_autocast_dtype(device)) if autocast else self.weight
-        _, outputs, inputs = weight.shape
-        step = ALIGNMENT_BYTES // weight.element_size()
-        if inputs % step or outputs % step:
-            rows = F.pad(rows, (0, -inputs % step))
-            weight = F.pad(weight, (0, -inputs % step, 0, -outputs % step))
-        return F.grouped_mm(rows.to(weight.dtype), weight.mT, offs=ends)[:, :outputs]
+        return grouped_linear(rows, self.weight, ends)
 
 
-def mix(tokens: Tensor, router: Router, experts: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def route(tokens: Tensor, router: Router, experts: Experts) -> Tensor:
     """(n, hidden) -> (n, width): the weighted sum of each token's experts."""
     logits, weights, chosen = router(tokens)
-    in_order, order = chosen.flatten().sort(stable=True)
-    numbers = torch.arange(logits.shape[1], device=tokens.device)
-    ends = torch.searchsorted(in_order, numbers, right=True, out_int32=True)
-    # Copying and then permuting keeps atomic additions, whose order varies, out of the backward.
-    copies = tokens[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)
-    outputs = experts(copies.index_select(0, order), ends)
-    outputs = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, chosen.shape)
-    weighted: Tensor = outputs * weights.to(outputs.dtype)[..., None]
-    return weighted.sum(1, dtype=weighted.dtype)  # autocast would widen it
+    return mix(tokens, weights, chosen, logits.shape[1], experts)
 
 
 class FeedForward(nn.Module):
@@ -78,10 +57,13 @@ class FeedForward(nn.Module):
         self.down_proj = linear(width, config.hidden_size)
         self.activation = ACT2FN[config.hidden_act]
 
-    def forward(self, hidden: Tensor, *ends: Tensor) -> Tensor:
-        """Stacked experts also take their rows' `ends`."""
-        inner = self.activation(self.gate_proj(hidden, *ends)) * self.up_proj(hidden, *ends)
-        output: Tensor = self.down_proj(inner, *ends)
+    def forward(self, hidden: Tensor, ends: Tensor | None = None, weights: Any = None) -> Tensor:
+        """Stacked experts also take their rows' `ends`, and weigh the rows where they are narrow."""
+        groups = () if ends is None else (ends,)
+        inner = self.activation(self.gate_proj(hidden, *groups)) * self.up_proj(hidden, *groups)
+        if weights is not None:
+            inner = inner * weights.to(inner.dtype)
+        output: Tensor = self.down_proj(inner, *groups)
         return output
 
 
@@ -100,5 +82,5 @@ class SparseFeedForward(nn.Module):
             self.shared_experts = FeedForward(config, width * config.num_shared_experts, unbiased)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        routed = mix(hidden.flatten(0, -2), self.gate, self.experts).view(hidden.shape)
+        routed = route(hidden.flatten(0, -2), self.gate, self.experts).view(hidden.shape)
         return routed if self.shared_experts is None else routed + self.shared_experts(hidden)

@@ -9,16 +9,23 @@ Metrics = dict[str, float]
 class Step:
     number: int  # from 1
     tokens: int  # targets, over all ranks
-    work_s: float  # since the last step's callbacks ended
+    work_s: float  # from its start to its end on the device
+    time_s: float = 0.0  # since the step before it ended, so with any pause
 
 
 class Callback:
     """Runs on every rank. What the hooks return joins the step's metrics or the run's summary."""
 
+    pauses = False  # whether it rests the device, which must then have no step queued ahead
+
     def on_train_start(self) -> None:
         pass
 
+    def on_step_queued(self, number: int) -> None:
+        """The place to stage tensors for `on_step_end`. It must not wait for the device."""
+
     def on_step_end(self, step: Step) -> Metrics:
+        """On a GPU the next step is already queued, so the model's state is that one's."""
         return {}
 
     def on_train_end(self) -> Metrics:

@@ -35,6 +35,7 @@ class PowerMonitor(Callback):
         self.cfg, self.device = cfg, device
         self.throttler = PredictiveThrottler(PowerPredictor.pretrained(cfg), cfg)
         self.pacer = Pacer(cfg) if cfg.actuator == "pace" else None
+        self.pauses = self.pacer is not None
         self._trace_path, self._sensor_of = trace_path, sensor_of
         self._trace: TraceWriter | None = None
         self._poller: Poller | None = None
@@ -70,7 +71,7 @@ class PowerMonitor(Callback):
         reading = self._latest()
         mine = [reading.power_w if reading else math.nan, _counter_j(reading) - self._counter_j]
         self._counter_j = _counter_j(reading)
-        values = torch.tensor([*mine, pause_s], dtype=torch.float64, device=self.device)
+        values = torch.tensor([*mine, pause_s], dtype=torch.float64, device="cpu")
         power_w, energy_j, pauses_s = ranks.summed(values).tolist()
         if reading is None or math.isnan(power_w):
             return metrics

@@ -1,0 +1,1 @@
+"""Times megaplug beside its peers. `python -m benchmarks --help` says how."""

@@ -1,0 +1,227 @@
+"""A whole training step: our training command against transformers under the same FSDP2."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import itertools
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from benchmarks import loss as losses
+from benchmarks.shapes import Shapes, write_model
+from benchmarks.timing import Figures, WrongResultError, device, failure, isolated, now_s
+from megaplug.app import launch, train
+from megaplug.config import JobConfig
+from megaplug.data.batches import micro_batches, shuffled_steps
+from megaplug.data.corpus import build_corpus
+from megaplug.energy.telemetry import open_sensor
+from megaplug.reporting.reporter import Reporter
+
+LARGEST_LOSS_GAP = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Peer:
+    compiled: bool = False  # the blocks, and the loss unless another is named
+    liger: bool = False  # all of its kernels
+    loss: losses.Loss | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Ours:
+    keys: dict[str, Any] = dataclasses.field(default_factory=dict)  # config keys, with dots
+    tokens: int = 1  # times the usual batch
+    split: bool = True  # into micro-batches of the usual size
+
+
+# The first of each is the one whose losses the others must give.
+CONTENDERS: dict[str, dict[str, Peer | Ours]] = {
+    "dense": {
+        "transformers": Peer(),
+        "Liger": Peer(liger=True),
+        "compiled": Peer(compiled=True),
+        "megaplug": Ours(),
+        "compiled, Liger's loss": Peer(compiled=True, loss=losses.liger),
+        "compiled, Cut Cross-Entropy": Peer(compiled=True, loss=losses.cut_cross_entropy),
+        "megaplug, FP8": Ours({"train.precision": "fp8"}),
+        "megaplug, gates": Ours({"gateskip.enabled": True, "gateskip.mask_in_training": True}),
+        "megaplug, packing": Ours({"data.packing": True}),
+        "megaplug, recomputation": Ours({"train.recompute": True}),
+        "megaplug, 10 x the tokens, accumulated": Ours(tokens=10),
+        "megaplug, 10 x the tokens, recomputed": Ours({"train.recompute": True}, 10, split=False),
+    },
+    "moe": {"transformers": Peer(), "compiled": Peer(compiled=True), "megaplug": Ours()},
+    "mova": {
+        "megaplug, not compiled": Ours({"train.compile": False}),
+        "megaplug": Ours(),
+    },
+}
+
+
+def measure(model: str, shapes: Shapes, folder: Path) -> Figures:
+    isolated(write_model, shapes, model, folder)
+    rows: Figures = {}
+    for name, contender in CONTENDERS[model].items():
+        expected = next(iter(rows.values()))["losses"] if rows else []
+        try:
+            rows[name] = isolated(run, contender, model, shapes, folder, expected)
+        except Exception as error:
+            if isinstance(contender, Ours) or not rows:
+                raise
+            rows[name] = failure(error)
+        print(model, name, rows[name], flush=True)
+    return rows
+
+
+def run(
+    contender: Peer | Ours, model: str, shapes: Shapes, folder: Path, expected: list[float]
+) -> Figures:
+    transformers.logging.disable_progress_bar()
+    if isinstance(contender, Peer):
+        meter = _Meter(shapes.warm_up_steps, shapes.timed_steps, expected)
+        job = job_of(Ours(), model, shapes, folder, meter.steps)
+        launch.launch(functools.partial(_run_peer, contender, job, meter), world_size=1)
+        return meter.figures
+
+    meter = _Meter(shapes.warm_up_steps, shapes.timed_steps, expected)
+    if contender.tokens > 1:  # its batches are others, so only the untrained loss is the same
+        meter = _Meter(1, max(1, shapes.timed_steps // contender.tokens), expected[:1])
+    job = job_of(contender, model, shapes, folder, meter.steps)
+    run_trainer(job, folder, lambda step: meter.note(step["train/ce"], step["train/tokens"], step))
+    return meter.figures
+
+
+def job_of(contender: Ours, model: str, shapes: Shapes, folder: Path, steps: int) -> JobConfig:
+    rows = shapes.rows * contender.tokens
+    keys = {
+        "model.model_name_or_path": str(folder / model),
+        "model.tokenizer_name_or_path": str(folder / "tokenizer"),
+        "model.attn_implementation": "sdpa",
+        "model.enable_chunk_loss": True,
+        "model.chunkloss_plan.chunk_size": shapes.chunk_size,
+        "data.train": str(folder / "text.txt"),
+        "data.held_out_share": 0.0,
+        "data.seq_len": shapes.seq_len,
+        "train.steps": steps,
+        "train.batch_size": rows,
+        "train.micro_batch_size": shapes.rows if contender.split else rows,
+        "train.precision": "bf16",
+        "train.compile": device().type == "cuda",
+        "optim.schedule": "constant",
+        "parallel.nproc": 1,
+        "gateskip.enabled": False,
+        "eval.enabled": False,
+        "export.enabled": False,
+        "wandb.mode": "offline",
+    }
+    nested: dict[str, Any] = {}
+    for key, value in (keys | contender.keys).items():
+        *blocks, name = key.split(".")
+        functools.reduce(lambda at, block: at.setdefault(block, {}), blocks, nested)[name] = value
+    return JobConfig.from_mapping(nested)
+
+
+def run_trainer(job: JobConfig, folder: Path, on_step: Callable[[Any], None]) -> None:
+    """The training command, watched at each step that it reports. It saves no model."""
+    report = Reporter.step
+
+    def watched(reporter: Reporter, metrics: Any) -> None:
+        report(reporter, metrics)
+        on_step(metrics)
+
+    with (
+        mock.patch.object(Reporter, "step", watched),
+        mock.patch("megaplug.model_folder.save"),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        train.run(job, Path(tempfile.mkdtemp(prefix="run-", dir=folder)))
+
+
+class _Meter:
+    """Checks the losses of the first steps, and times those after them."""
+
+    def __init__(self, warm_up: int, timed: int, expected: list[float]) -> None:
+        self.warm_up, self.steps, self._expected = warm_up, warm_up + timed, expected
+        self.figures: Figures = {}
+        self._losses: list[Any] = []
+        self._tokens = 0
+        self._sensor = open_sensor(device()) if device().type == "cuda" else None
+
+    def note(self, loss: Any, tokens: int, logged: Any = None) -> None:
+        """Call it for each step. At `warm_up` and `steps`, the device must have finished that one."""
+        self._losses.append(loss)
+        self._tokens += tokens
+        if len(self._losses) == self.warm_up:
+            losses = self.figures["losses"] = [float(loss) for loss in self._losses]
+            pairs = zip(losses, self._expected, strict=False)
+            if not all(abs(got / want - 1) < LARGEST_LOSS_GAP for got, want in pairs):
+                raise WrongResultError(f"its losses are {losses}, not {self._expected}")
+            self._tokens, self._start = 0, self._read()
+        elif len(self._losses) == self.steps:
+            time_s, joules = (end - start for end, start in zip(self._read(), self._start, strict=True))
+            self.figures["tokens_per_s"] = self._tokens / time_s
+            self.figures["step_ms"] = 1000 * time_s / (self.steps - self.warm_up)
+            if self._sensor is not None:
+                self.figures["bytes"] = torch.cuda.max_memory_allocated()
+                self.figures["joules_per_token"] = joules / self._tokens
+            if logged and "train/mfu" in logged:
+                per_token = logged["train/mfu"] / logged["train/tokens_per_s"]
+                self.figures["mfu"] = per_token * self.figures["tokens_per_s"]
+
+    def _read(self) -> tuple[float, float]:
+        return time.perf_counter(), (self._sensor and self._sensor.read().energy_j) or 0.0
+
+
+def _run_peer(peer: Peer, job: JobConfig, meter: _Meter, on: torch.device) -> None:
+    """At its best: batches wait on the device, and nothing is logged."""
+    model = _sharded_peer(peer, job, on)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(job.model.tokenizer_name_or_path)
+    steps = shuffled_steps(build_corpus(job.data, tokenizer).train, job.train.batch_size, 0)
+    batches = [micro_batches(rows, len(rows), on)[0] for rows in itertools.islice(steps, meter.steps)]
+    optimizer = torch.optim.AdamW(
+        model.parameters(), job.optim.lr, (0.9, 0.95), weight_decay=0.0, fused=True
+    )
+    for number, batch in enumerate(batches, 1):
+        loss = model(input_ids=batch["input_ids"], labels=batch["labels"], use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        if number in (meter.warm_up, meter.steps):
+            now_s()
+        meter.note(loss.detach(), batch["counted_labels"])
+
+
+def _sharded_peer(peer: Peer, job: JobConfig, on: torch.device) -> Any:
+    if peer.liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama()
+    path = job.model.model_name_or_path
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, attn_implementation="sdpa")
+    model = model.to(on).float().train()
+    if peer.compiled:
+        loss = peer.loss or torch.compile(losses.eager)
+
+        def forward(input_ids: Any, labels: Any, use_cache: bool) -> Any:
+            hidden = model.model(input_ids=input_ids, use_cache=use_cache).last_hidden_state
+            targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+            value = loss(hidden.flatten(0, 1), model.lm_head.weight, targets.flatten())
+            return transformers.modeling_outputs.CausalLMOutput(loss=value)
+
+        model.forward = forward
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    for block in model.model.layers:
+        if peer.compiled:
+            block.compile()
+        fully_shard(block, mp_policy=policy, reshard_after_forward=False)
+    return fully_shard(model, mp_policy=policy, reshard_after_forward=False)

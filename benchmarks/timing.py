@@ -1,0 +1,79 @@
+"""Clocks, memory and fresh processes."""
+
+import multiprocessing
+import os
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+Figures = dict[str, Any]
+
+_waiting: deque[ProcessPoolExecutor] = deque()
+
+
+class WrongResultError(Exception):
+    """A contender computed something else, so its time means nothing."""
+
+
+def device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def now_s() -> float:
+    """The time, once the device has caught up."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def medians_ms(calls: Mapping[str, Callable[[], Any]], repeats: int, rounds: int = 7) -> Figures:
+    """Each call's median time. They take turns, so that all meet the same clocks and heat."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            call()
+            began = now_s()
+            for _ in range(repeats):
+                call()
+            times[name].append((now_s() - began) * 1000 / repeats)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def graphed(call: Callable[[], Any]) -> Callable[[], Any]:
+    """The call as a CUDA graph, which takes the host's speed out of its time."""
+    if not torch.cuda.is_available():
+        return call
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def extra_bytes(call: Callable[[], Any]) -> int | None:
+    """The most GPU memory that a call holds at once, its results included."""
+    if not torch.cuda.is_available():
+        return None
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() - held
+
+
+def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it in a new process. Peers patch transformers, and all leave memory and caches."""
+    while len(_waiting) <= (os.cpu_count() or 1) // 6:  # spare cores import torch ahead of time
+        _waiting.append(ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")))
+        _waiting[-1].submit(exec, "import megaplug.app.train, torch._inductor.compile_fx")
+    with _waiting.popleft() as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def failure(error: Exception) -> Figures:
+    """The row of a peer that did not run, or did not pass its check."""
+    return {"failed": f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"}

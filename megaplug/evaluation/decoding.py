@@ -1,0 +1,172 @@
+"""The decode loop. Its state lives on the device, so that one CUDA graph is a whole step."""
+
+import functools
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, StaticLayer
+
+from megaplug.models import backends
+from megaplug.models.compiling import compiled
+from megaplug.models.structure import cache_argument, cache_in, find_blocks
+
+log = logging.getLogger(__name__)
+
+# Takes the model's inputs and (batch,) uniforms; returns the model's output and (batch,) tokens.
+Stepper = Callable[[dict[str, Any], Tensor], tuple[Any, Tensor]]
+
+CACHE_STEP = 64
+LOOK_EVERY = 16  # graphed steps between two looks at whether all rows have ended
+EAGER_STEPS = 2  # one that compiles, and one that is watched
+
+
+def decode(
+    model: Any,
+    stepper: Stepper,
+    prompts: list[list[int]],
+    uniforms: Tensor,
+    end: int | None,
+    compile: bool,
+) -> list[list[int]]:
+    """Each prompt's new tokens, before its first `end`. `uniforms` is (most new tokens, batch)."""
+    static = backends.mixes_by_attention_alone(model)
+    replaces = static and model.config._attn_implementation != "eager"
+    on_gpu = model.device.type == "cuda"
+    with ExitStack() as stack:
+        stack.enter_context(backends.using(model, backends.DECODING if replaces else None))
+        if on_gpu:
+            stack.enter_context(_side_stream(model.device))
+        state = _State(model, stepper, prompts, uniforms, -1 if end is None else end, static)
+        state.step()
+        if compile and static:
+            stack.enter_context(_compiled_blocks(model, state.cache))
+
+        step, look_every, waits = state.step, 1, False
+        for done in range(1, len(uniforms)):
+            if done % look_every == 0 and state.ended.all():
+                break
+            if on_gpu and done == EAGER_STEPS:
+                waits = _waits_for_device(step)
+                continue
+            if on_gpu and done == EAGER_STEPS + 1:
+                if static and not waits:
+                    step, look_every = _graphed(step), LOOK_EVERY
+                else:
+                    log.info("Generating without a CUDA graph: this model's step cannot be one.")
+            step()
+        rows: list[list[int]] = state.written[: int(state.count)].T.tolist()
+    return [row[: row.index(end)] if end in row else row for row in rows]
+
+
+class _State:
+    """Prompts are padded on the left, so that all rows write the same place of the cache."""
+
+    def __init__(
+        self,
+        model: Any,
+        stepper: Stepper,
+        prompts: list[list[int]],
+        uniforms: Tensor,
+        end: int,
+        static: bool,
+    ) -> None:
+        self._stepper, self._end, self._cache_name = stepper, end, cache_argument(model)
+        self._length = longest = max(map(len, prompts))
+        room = -(-(longest + len(uniforms)) // CACHE_STEP) * CACHE_STEP
+        padded = [[0] * (longest - len(prompt)) + prompt for prompt in prompts]
+        self._tokens = torch.tensor(padded, device=model.device)
+        starts = self._tokens.new_tensor([longest - len(prompt) for prompt in prompts])[:, None]
+        places = torch.arange(room, device=model.device) - starts
+        # Places not yet written count as real. The causal mask hides them.
+        self._mask, self._positions = (places >= 0).long(), places[:, :longest].clamp(min=0)
+        self._uniforms, self._static = uniforms.to(model.device), static
+        layers = model.config.num_hidden_layers if static else 0
+        self.cache = Cache(layers=[StaticLayer(room) for _ in range(layers)]) if static else None
+        self.written = torch.zeros_like(self._uniforms, dtype=torch.int64)
+        self.count = self._tokens.new_zeros(1)
+        self.ended = self._tokens.new_zeros(len(prompts), dtype=torch.bool)
+        self._prompted = False
+
+    def step(self) -> None:
+        """Draws one token a row. After the prompts, it changes its tensors only in place."""
+        whole_mask = self._static and self._prompted
+        inputs = {
+            "input_ids": self._tokens,
+            "attention_mask": self._mask if whole_mask else self._mask[:, : self._length],
+            "position_ids": self._positions,
+            "use_cache": True,
+            self._cache_name: self.cache,
+        }
+        output, drawn = self._stepper(inputs, self._uniforms.index_select(0, self.count)[0])
+        if not self._static:
+            self.cache, self._length = cache_in(output), self._length + 1
+        if not self._prompted:
+            last = (part[:, -1:].clone() for part in (self._tokens, self._positions))
+            (self._tokens, self._positions), self._prompted = last, True
+        self.written.index_copy_(0, self.count, drawn[None])
+        self._tokens.copy_(drawn[:, None])
+        self._positions += 1
+        self.count += 1
+        self.ended |= drawn == self._end
+
+
+@contextmanager
+def _compiled_blocks(model: Any, cache: Any) -> Iterator[None]:
+    """Each block is handed its own layer of the cache. Looking it up by number would make every
+    block's code a different one."""
+
+    def run(forward: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return forward(
+            *(layer if value is cache else value for value in args),
+            **{name: layer if value is cache else value for name, value in kwargs.items()},
+        )
+
+    with ExitStack() as stack:
+        for block, layer in zip(find_blocks(model)[1], cache.layers, strict=True):
+            forward = functools.partial(run, compiled(block.forward), layer)
+            stack.enter_context(mock.patch.object(block, "forward", forward))
+        yield
+
+
+@functools.cache
+def _stream_of(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # one for all calls, since each keeps memory of its own
+
+
+@contextmanager
+def _side_stream(device: torch.device) -> Iterator[None]:
+    """The default stream cannot be captured."""
+    stream = _stream_of(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        yield
+    torch.cuda.current_stream(device).wait_stream(stream)
+
+
+def _waits_for_device(step: Callable[[], None]) -> bool:
+    """Runs a step. One in which the host waits, as for dynamic RoPE, cannot be captured."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def _graphed(step: Callable[[], None]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        step()
+    finally:
+        graph.capture_end()
+    return graph.replay

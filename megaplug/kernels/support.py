@@ -1,0 +1,29 @@
+"""Whether the Triton kernels can run on a tensor's device."""
+
+import functools
+import importlib.util
+import logging
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.dtype != torch.float64 and serves(tensor.device)
+
+
+@functools.cache
+def serves(device: torch.device) -> bool:
+    """A GPU that Triton does not serve is told so once."""
+    if device.type != "cuda":
+        return False
+    if importlib.util.find_spec("triton") is None:
+        reason = "Triton is not installed"
+    elif torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        reason = "the Triton kernels need an NVIDIA GPU from Ampere on"
+    else:
+        return True
+    log.info("Using the PyTorch reference kernels: %s.", reason)
+    return False

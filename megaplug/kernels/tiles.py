@@ -1,0 +1,99 @@
+"""One tile of `x @ weight.T`, which the sampler and the loss both reduce before it leaves the chip.
+
+Operands are read through tensor descriptors: by the copy engine from Hopper on, and by plain loads
+before. Either way, what lies past an edge reads as zero.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+LOG2_E = tl.constexpr(1.4426950408889634)  # tl.exp2 is one instruction, and tl.exp five
+ALIGNMENT_BYTES = 16  # what a descriptor asks of every row
+_SPARE_BYTES = 8 * 1024  # shared memory for barriers and reductions
+
+
+@triton.jit
+def logits_tile(
+    x: tl.tensor,
+    weight: tl.tensor,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    vocab: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """(rows, columns) logits in fp32, with minus infinity past the vocabulary."""
+    ROWS: tl.constexpr = x.block_shape[0]
+    TILE: tl.constexpr = weight.block_shape[0]
+    DEPTH: tl.constexpr = x.block_shape[1]
+    columns = first_column + tl.arange(0, TILE)
+    logits = tl.where(columns < vocab, 0.0, float("-inf"))[None, :].broadcast_to(ROWS, TILE)
+    for start in range(0, WIDTH, DEPTH):
+        left, right = x.load([first_row, start]), weight.load([first_column, start])
+        logits = tl.dot(left, right.T, logits, input_precision="ieee")
+    return logits
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+    @classmethod
+    def choose(cls, rows: int, dtype: torch.dtype, shared_bytes: int) -> "Tiling":
+        """The shape that was fastest on an H100, or the next that fits in `shared_bytes`."""
+        if dtype == torch.float32:
+            choices = [cls(16 if rows <= 16 else 64, 128, 32, 4, 3)]
+        elif rows <= 64:
+            choices = [cls(16 if rows <= 16 else 64, 128, 128, 4, 4)]
+        else:
+            choices = [cls(128, 256, 64, 8, 4), cls(128, 128, 64, 8, 3)]
+        choices += [cls(min(choices[0].rows, 64), 128, 32, 4, stages) for stages in (3, 2)]
+        return next(
+            tiling
+            for tiling in choices
+            if tiling.stages * (tiling.rows + tiling.columns) * tiling.depth * dtype.itemsize
+            <= shared_bytes - _SPARE_BYTES
+        )
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Tiling":
+        return cls.choose(len(x), x.dtype, limits(x.device)[1])
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+    def operands(self, x: Tensor, weight: Tensor) -> tuple[TensorDescriptor, TensorDescriptor]:
+        return describe(x, self.rows, self.depth), describe(weight, self.columns, self.depth)
+
+
+@functools.cache
+def limits(device: torch.device) -> tuple[int, int]:
+    """A device's multiprocessors, and the bytes of shared memory that one program may have."""
+    if device.type != "cuda":  # Triton's interpreter
+        return 2, 227 * 1024
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.shared_memory_per_block_optin
+
+
+def aligned_empty(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """A matrix whose rows a descriptor can address, whatever their length."""
+    padding = -columns % (ALIGNMENT_BYTES // dtype.itemsize)
+    return like.new_empty((rows, columns + padding), dtype=dtype)[:, :columns]
+
+
+def describe(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """Blocks of a matrix, or of a copy if its rows are not aligned."""
+    offsets = matrix.data_ptr() | matrix.stride(0) * matrix.element_size()
+    if offsets % ALIGNMENT_BYTES or matrix.stride(1) != 1 or matrix.stride(0) < matrix.shape[1]:
+        matrix = aligned_empty(matrix, len(matrix), matrix.shape[1], matrix.dtype).copy_(matrix)
+    return TensorDescriptor.from_tensor(matrix, [rows, columns])

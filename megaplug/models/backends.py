@@ -1,0 +1,115 @@
+"""Attention and expert kernels, handed to a model through transformers' own interfaces.
+
+They compute what `sdpa` and `grouped_mm` do. Knowing how our batches are laid out, they need not
+look at a mask, which would make the host wait for the device.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from megaplug.models.experts import grouped_linear, mix
+
+ROWS = "megaplug_rows"  # for rows padded on the right, packed or not, without a cache
+DECODING = "megaplug_decoding"
+EXPERTS = "megaplug"
+_SHARED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_VARLEN_HEAD_LIMIT = 256
+
+
+def mixes_by_attention_alone(model: Any) -> bool:
+    """Whether tokens meet only in attention, and its kernel is ours to choose."""
+    kinds = set(getattr(model.config, "layer_types", None) or ())
+    return (
+        getattr(model, "_supports_attention_backend", False)
+        and model._supports_sdpa
+        and not getattr(model, "_is_stateful", False)
+        and kinds <= {"full_attention", "sliding_attention"}
+        and not any(isinstance(module, nn.Conv1d) for module in model.modules())
+    )
+
+
+@contextmanager
+def using(model: Any, attention: str | None) -> Iterator[None]:
+    """Our experts in place of `grouped_mm`, and `attention` if one is named."""
+    config = model.config
+    before = config._attn_implementation, config._experts_implementation
+    config._attn_implementation = attention or before[0]
+    config._experts_implementation = EXPERTS if before[1] == "grouped_mm" else before[1]
+    try:
+        yield
+    finally:
+        config._attn_implementation, config._experts_implementation = before
+
+
+def _rows_mask(**arguments: Any) -> Tensor | None:
+    """No real token looks ahead at padding on its right, so plain causal attention needs no mask."""
+    window = arguments.get("local_size")
+    if arguments.get("allow_is_causal_skip") and (window is None or arguments["kv_length"] < window):
+        return None
+    mask: Tensor | None = sdpa_mask(**arguments | {"allow_is_causal_skip": False})
+    return mask
+
+
+def _rows_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any
+) -> Any:
+    """(batch, heads, seq, size) each. `cu_seq_lens_q` bounds the documents of all rows in a line."""
+    if (bounds := kwargs.get("cu_seq_lens_q")) is not None:
+        batch, _, length, size = query.shape
+        plain = mask is None and not kwargs.get("dropout") and kwargs.get("position_bias") is None
+        fits = size == value.shape[-1] <= _VARLEN_HEAD_LIMIT and size % 8 == 0
+        if plain and fits and query.is_cuda and query.dtype == torch.bfloat16:
+            in_line = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
+            settings = {"scale": kwargs.get("scaling"), "window_size": (-1, 0), **_SHARED_HEADS}
+            mixed = varlen_attn(*in_line, bounds, bounds, length, length, **settings)
+            return mixed.unflatten(0, (batch, length)), None
+        places = torch.arange(batch * length, device=query.device, dtype=bounds.dtype)
+        documents = torch.searchsorted(bounds, places, right=True).view(batch, 1, length)
+        together = (documents[..., None] == documents[..., None, :]).tril()
+        mask = together if mask is None else mask & together
+    return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+
+
+def _decoding_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any
+) -> Any:
+    """One token's heads that share their keys go in as one short sequence. With a mask,
+    transformers would copy the whole cache for each of them."""
+    batch, heads, length, size = query.shape
+    if length > 1 or mask is None or mask.shape[1] > 1 or kwargs.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    grouped = query.reshape(batch, key.shape[1], -1, size)
+    mixed = F.scaled_dot_product_attention(grouped, key, value, mask, scale=kwargs.get("scaling"))
+    return mixed.reshape(batch, 1, heads, -1), None
+
+
+def _experts(module: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Any:
+    if module.has_bias or not module.has_gate or getattr(module, "has_post_expert_norm", False):
+        return grouped_mm_experts_forward(module, tokens, chosen, weights)
+    up, down = module.gate_up_proj, module.down_proj
+    if module.is_transposed:
+        up, down = up.mT, down.mT
+
+    def run(rows: Tensor, ends: Tensor, row_weights: Tensor) -> Tensor:
+        inner = module._apply_gate(grouped_linear(rows, up, ends))
+        return grouped_linear(inner * row_weights.to(inner.dtype), down, ends)
+
+    return mix(tokens, weights, chosen, len(up), run).to(tokens.dtype)
+
+
+AttentionInterface.register(ROWS, _rows_attention)
+AttentionMaskInterface.register(ROWS, _rows_mask)
+AttentionInterface.register(DECODING, _decoding_attention)
+AttentionMaskInterface.register(DECODING, sdpa_mask)
+ExpertsInterface.register(EXPERTS, _experts)

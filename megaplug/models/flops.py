@@ -1,0 +1,29 @@
+"""The arithmetic that a training step needs for one token, whatever the kernels really do."""
+
+from typing import Any
+
+from torch import nn
+
+from megaplug.models.structure import find_blocks
+
+
+def training_flops(model: Any, document_tokens: float) -> float:
+    """Matmuls of the blocks and the head, and causal attention over documents of that length.
+
+    A weight costs 6 FLOPs, or 4 if frozen. Of stacked experts only the chosen count.
+    """
+    config, blocks = model.config, find_blocks(model)[1]
+    head = model.get_output_embeddings()
+    matrices = [*blocks.named_parameters(), *(head or nn.Module()).named_parameters()]
+    flops = 0.0
+    for name, weight in matrices:
+        used = float(weight.numel()) if weight.ndim > 1 else 0.0
+        if weight.ndim == 3 and "experts" in name:
+            key = "mova_num_experts_per_tok" if "v_experts" in name else "num_experts_per_tok"
+            used *= getattr(config, key, len(weight)) / len(weight)
+        flops += used * (6 if weight.requires_grad else 4)
+
+    if heads := getattr(config, "num_attention_heads", 0):
+        size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        flops += 6 * len(blocks) * heads * size * document_tokens
+    return flops

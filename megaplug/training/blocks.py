@@ -1,0 +1,35 @@
+"""Compilation and recomputation, applied to each block from outside."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from megaplug.models.compiling import compiled
+from megaplug.models.structure import find_blocks
+
+
+def prepare_blocks(model: Any, *, compile: bool, recompute: bool) -> None:
+    """Call it after `attach` and before sharding. Passes without gradients run as they did.
+
+    Recomputation goes around the compiled function. Inside it, the hooks of the gates and routers
+    could not leave their notes.
+    """
+    if compile:
+        torch.compiler.reset()  # a sweep's earlier jobs would count against the recompile limit
+        if (balancer := model.forward.balancer) is not None:
+            balancer.hand_over_logits(model)
+    for block in find_blocks(model)[1] if compile or recompute else ():
+        training = compiled(block.forward) if compile else block.forward
+        if recompute:
+            training = functools.partial(checkpoint, training, use_reentrant=False)
+        block.forward = _by_mode(training, block.forward)
+
+
+def _by_mode(with_gradients: Any, without: Any) -> Any:
+    @functools.wraps(without)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return (with_gradients if torch.is_grad_enabled() else without)(*args, **kwargs)
+
+    return forward

@@ -1,0 +1,60 @@
+"""Logs the model's FLOPs a second, their share of the GPU's peak, and peak memory."""
+
+import resource
+import sys
+
+import torch
+
+from megaplug import ranks
+from megaplug.training.callbacks import Callback, Metrics, Step
+
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that a device's holds decides.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GB200": 2500,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "RTX 4090": 165,
+}
+
+
+def peak_flops(device_name: str) -> float | None:
+    padded = f" {device_name.replace('-', ' ')} "
+    return next((peak * 1e12 for name, peak in PEAK_TFLOPS.items() if f" {name} " in padded), None)
+
+
+class Speed(Callback):
+    """Figures are for one device. Memory is this rank's: the GPU's, or else the process's."""
+
+    def __init__(self, flops_per_token: float, device: torch.device) -> None:
+        self._flops_per_token, self._device = flops_per_token, device
+        self._peak = peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+        self._tokens = self._time_s = 0.0
+
+    def on_train_start(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+
+    def on_step_end(self, step: Step) -> Metrics:
+        if step.number > 1:  # the first step compiles
+            self._tokens, self._time_s = self._tokens + step.tokens, self._time_s + step.time_s
+        return self._figures("train/", step.tokens / step.time_s)
+
+    def on_train_end(self) -> Metrics:
+        return self._figures("train/mean_", self._tokens / self._time_s) if self._time_s else {}
+
+    def _figures(self, prefix: str, tokens_per_s: float) -> Metrics:
+        flops = self._flops_per_token * tokens_per_s / ranks.world_size()
+        figures = {f"{prefix}tflops": flops / 1e12, "train/peak_memory_gib": self._bytes() / 2**30}
+        return figures | ({f"{prefix}mfu": flops / self._peak} if self._peak else {})
+
+    def _bytes(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,157 @@
+"""Compilation, recomputation, packing and our kernels change how fast a step is, and nothing else."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch._dynamo.utils import counters
+
+from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
+from megaplug.config import OptimConfig, ThrottleConfig
+from megaplug.data.batches import micro_batches, packed_micro_batches
+from megaplug.data.packing import pack
+from megaplug.models import backends
+from megaplug.training.blocks import prepare_blocks
+from megaplug.training.callbacks import Callback
+from megaplug.training.callbacks.gate_statistics import GateStatistics
+from megaplug.training.callbacks.power import PowerMonitor
+from megaplug.training.callbacks.speed import Speed
+from megaplug.training.loop import train
+from megaplug.training.sharding import shard
+from tests import k2, tiny
+
+SEQ_LEN = 32
+MODELS = {
+    "llama": (tiny.model, {}),
+    "qwen3_moe": (functools.partial(tiny.model, "qwen3_moe"), {"router_aux_loss_coef": 0.1}),
+    "mova": (
+        lambda: tiny.model("k2_horizon", **k2.MOVA, mlp_only_layers=[0]),
+        {
+            "router_aux_loss_coef": 0.1,
+            "router_aux_loss_type": "per_router",
+            "router_bias_update_rate": 0.001,
+        },
+    ),
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    backend = "nccl" if request.param == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def traced_without_code_generation(monkeypatch, request):
+    """Graph breaks and guards are settled before code is generated, which is slow on a CPU."""
+    if not request.node.get_closest_marker("gpu"):
+        compile_ = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda f, **_: compile_(f, backend="aot_eager"))
+    counters.clear()
+
+
+def documents(step):
+    """A different number of them each step, which always fill two rows."""
+    lengths = [[20, 9, 30], [5, 7, 11, 13, 17], [32, 3, 3, 20]][step % 3]
+    return [np.random.default_rng([step, n]).integers(1, tiny.VOCAB, n, np.int32) for n in lengths]
+
+
+def run(model, device, dtype, *, loss=None, fast, packed, recompute=False, steps=4, more=(), kinds=None):
+    torch.manual_seed(0)
+    gates = GateSkipConfig(mask_in_training=dtype == torch.float32, budget_warmup_steps=3)
+    loss = LossArguments("per_token_loss", **(loss or {}))
+    handle = attach(model, gateskip=gates, chunk_loss=ChunkLossPlanConfig(), loss=loss)
+    prepare_blocks(model, compile=fast, recompute=recompute)
+    shard(model, device, dtype)
+    batches = (
+        packed_micro_batches(pack(rows, SEQ_LEN), 2, SEQ_LEN, device)
+        if packed
+        else micro_batches(rows, 8, device)
+        for rows in map(documents, kinds or itertools.count())
+    )
+    logged, callbacks = [], [GateStatistics(handle.gates), *more]
+    arguments = (model, handle, batches, steps, OptimConfig(lr=1e-3), callbacks, logged.append)
+    if fast or packed:
+        with backends.using(model, backends.ROWS):
+            train(*arguments)
+    else:
+        train(*arguments)
+    return logged
+
+
+def series(logged):
+    keys = ("train/loss", "train/grad_norm", "train/tokens", "gateskip/kept", "router/aux_loss")
+    return [step.get(key, 0) for step in logged for key in keys]
+
+
+@pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
+@pytest.mark.parametrize("kind", MODELS)
+def test_compiled_packed_steps_are_the_plain_ones_from_one_graph_a_kind_of_block(
+    device, kind, recompute
+):
+    build, loss = MODELS[kind]
+    exact = kind == "llama" and device.type == "cpu"  # experts compile in bf16 only
+    dtype = torch.float32 if exact else torch.bfloat16
+    plain = run(build(), device, dtype, loss=loss, fast=False, packed=False)
+    fast = run(build(), device, dtype, loss=loss, fast=True, packed=True, recompute=recompute)
+
+    assert series(fast) == pytest.approx(series(plain), rel=1e-4 if exact else 5e-2)
+    assert not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == (2 if kind == "mova" else 1)
+
+
+def test_compiled_blocks_keep_their_own_attributes(one_rank):
+    def build():
+        model = tiny.model()
+        model.model.layers[1].self_attn.scaling = 2.0
+        return model
+
+    plain, fast = (
+        run(build(), torch.device("cpu"), torch.float32, fast=fast, packed=True, steps=1)
+        for fast in (False, True)
+    )
+    assert series(fast) == pytest.approx(series(plain), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [("mistral", {"sliding_window": 4}), ("gpt2", {}), ("gpt_neox", {}), ("mixtral", {})],
+)
+def test_packing_keeps_documents_apart(one_rank, kind, keys):
+    keys = keys | dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], 0.0)
+    plain, packed = (
+        run(tiny.model(kind, **keys), torch.device("cpu"), torch.float32, fast=False, packed=packed)
+        for packed in (False, True)
+    )
+    assert series(packed) == pytest.approx(series(plain), rel=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+@pytest.mark.parametrize("kind", MODELS)
+def test_nothing_in_a_step_waits_for_the_gpu(device, kind, packed):
+    order = []
+
+    class Watching(Callback):
+        def on_step_queued(self, number):
+            order.append(number)
+            torch.cuda.set_sync_debug_mode("error")
+
+        def on_step_end(self, step):
+            order.append(-step.number)
+            return {}
+
+        def close(self):
+            torch.cuda.set_sync_debug_mode("default")
+
+    build, loss = MODELS[kind]
+    more = [Speed(1.0, device), PowerMonitor(ThrottleConfig(), device, None), Watching()]
+    same = itertools.repeat(0)  # compiling for a new shape may wait
+    run(build(), device, torch.bfloat16, loss=loss, fast=True, packed=packed, more=more, kinds=same)
+    assert order == [1, 2, -1, 3, -2, 4, -3, -4]
