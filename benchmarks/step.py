@@ -52,7 +52,7 @@ CONTENDERS: dict[str, dict[str, Peer | Ours]] = {
         "megaplug": Ours(),
         "compiled, Liger's loss": Peer(compiled=True, loss=losses.liger),
         "compiled, Cut Cross-Entropy": Peer(compiled=True, loss=losses.cut_cross_entropy),
-        "megaplug, FP8": Ours({"train.precision": "fp8"}),
+        "megaplug, FP8": Ours({"train.precision": "fp8", "model.chunkloss_plan.chunk_size": 8192}),
         "megaplug, gates": Ours({"gateskip.enabled": True, "gateskip.mask_in_training": True}),
         "megaplug, packing": Ours({"data.packing": True}),
         "megaplug, recomputation": Ours({"train.recompute": True}),

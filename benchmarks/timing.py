@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import statistics
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ import torch
 Figures = dict[str, Any]
 
 _waiting: deque[ProcessPoolExecutor] = deque()
+_lock = threading.Lock()
 
 
 class WrongResultError(Exception):
@@ -67,10 +69,12 @@ def extra_bytes(call: Callable[[], Any]) -> int | None:
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls it in a new process. Peers patch transformers, and all leave memory and caches."""
-    while len(_waiting) <= (os.cpu_count() or 1) // 6:  # spare cores import torch ahead of time
-        _waiting.append(ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")))
-        _waiting[-1].submit(exec, "import megaplug.app.train, torch._inductor.compile_fx")
-    with _waiting.popleft() as pool:
+    with _lock:
+        while len(_waiting) <= (os.cpu_count() or 1) // 6:  # spare cores import torch ahead of time
+            _waiting.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            _waiting[-1].submit(exec, "import megaplug.app.train, torch._inductor.compile_fx")
+        pool = _waiting.popleft()
+    with pool:
         return pool.submit(function, *arguments).result()
 
 

@@ -154,14 +154,72 @@ def test_evaluation_between_steps_counts_for_nothing():
     assert handle.gates.last_step.sums[0].tolist() == [5] * 6
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "granite"])
-def test_logits_changed_after_the_head_are_refused_chunked_and_right_whole(kind):
-    chunked, whole, batch = tiny.model(kind), tiny.model(kind), tiny.batch([6])
-    attach(chunked, chunk_loss=CHUNKS)
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [("gemma2", {"final_logit_softcapping": 2.0}), ("granite", {}), ("cohere", {}), ("phi", {})],
+    ids=["soft cap", "divided", "multiplied", "bias"],
+)
+def test_a_head_with_a_cap_a_scale_or_a_bias_is_reproduced(kind, keys):
+    stock, ours, batch = tiny.model(kind, **keys), tiny.model(kind, **keys), tiny.batch([6, 9])
+    if kind == "phi":
+        ours.lm_head.bias.data.copy_(stock.lm_head.bias.data.normal_())
+    attach(ours, chunk_loss=CHUNKS)
+    losses = [model(**batch).loss for model in (ours, stock)]
+    sum(losses).backward()
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(tiny.gradients(ours), tiny.gradients(stock))
+
+
+AFTER_THE_HEAD = {
+    "shifted": lambda logits: logits + 1,
+    "clamped": lambda logits: logits.clamp(-30, 30),
+    "one token banned, in place": lambda logits: logits.index_fill_(-1, torch.tensor(7), -1e4),
+    "cut": lambda logits: logits[..., :500],
+    "negated": lambda logits: -logits,
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("change", AFTER_THE_HEAD.values(), ids=AFTER_THE_HEAD)
+def test_attach_refuses_any_other_change_to_the_logits(change, device):
+    model = tiny.model().to(device)
+    model.lm_head.register_forward_hook(lambda _, __, logits: change(logits))
     with pytest.raises(UnsupportedModelError, match="enable_chunk_loss=false"):
-        chunked(**batch)
-    attach(whole)
-    torch.testing.assert_close(whole(**batch).loss, tiny.model(kind)(**batch).loss)
+        attach(model, gateskip=GateSkipConfig(), chunk_loss=CHUNKS)
+    assert not hasattr(model, "gateskip")
+    attach(model)
+
+
+def test_a_cap_changed_after_attach_is_refused():
+    model = tiny.model("gemma2")
+    attach(model, chunk_loss=CHUNKS)
+    model.config.final_logit_softcapping = 5.0
+    with pytest.raises(UnsupportedModelError, match="changes its logits"):
+        model(**tiny.batch([6]))
+
+
+def test_raw_refuses_a_model_whose_own_loss_has_another_term():
+    model = tiny.model()
+    plain = model.loss_function
+    model.loss_function = lambda logits, **rest: plain(logits, **rest) + 1e-4 * logits.square().mean()
+    with pytest.raises(UnsupportedModelError, match="loss_type=default"):
+        attach(model)
+    attach(model, loss=LossArguments("default"))
+
+
+@either_way
+def test_the_z_loss_joins_the_loss_and_is_reported_apart(plan):
+    stock, ours, batch = tiny.model(), tiny.model(), tiny.batch([9, 4])
+    output = stock(**batch)
+    z_loss = output.logits[:, :-1].logsumexp(-1)[batch["labels"][:, 1:] >= 0].square().mean()
+    (total := output.loss + 0.01 * z_loss).backward()
+
+    handle = attach(ours, chunk_loss=plan, loss=LossArguments(z_loss_coef=0.01))
+    metrics = run_step(ours, handle, [batch])
+
+    reported = [metrics[f"train/{key}"] for key in ("loss", "ce", "z_loss")]
+    assert reported == pytest.approx([total.item(), output.loss.item(), z_loss.item()], rel=1e-4)
+    torch.testing.assert_close(tiny.gradients(ours), tiny.gradients(stock))
 
 
 @pytest.mark.parametrize("path", ["head", "model.layers.0.mlp.up_proj"])

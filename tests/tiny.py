@@ -39,6 +39,9 @@ _SHAPES = {
     "qwen3": {**_LLAMA, "head_dim": 16},
     "gemma2": {**_LLAMA, "head_dim": 16},
     "granite": {**_LLAMA, "logits_scaling": 4.0},
+    "cohere": _LLAMA,
+    "phi": _LLAMA,
+    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention", "conv"]},
     "mixtral": {**_LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {
         **_LLAMA,

@@ -1,6 +1,5 @@
 """Which of the ways to a faster step a job gets, and what they ask of its model and machine."""
 
-import dataclasses
 import importlib.util
 import logging
 from contextlib import AbstractContextManager
@@ -54,7 +53,6 @@ def prepare(setting: Setting, model: Any, device: torch.device) -> None:
         from megaplug.training.fp8 import convert_to_fp8
 
         log.info("%d linear layers of the blocks run in FP8.", convert_to_fp8(model))
-        model.forward.options = dataclasses.replace(model.forward.options, fp8=True)
     if compile := compiles(setting, device):
         log.info("The first step compiles the blocks, which train.compile=false leaves out.")
     prepare_blocks(model, compile=compile, recompute=train.recompute)

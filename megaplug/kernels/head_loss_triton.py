@@ -18,7 +18,7 @@ from megaplug.kernels.head_loss import ChunkLoss, LogitRule
 from megaplug.kernels.tiles import LOG2_E, Tiling, aligned_empty, describe, limits, logits_tile
 
 _HIGHEST_EXPONENT = tl.constexpr(40.0)
-VARIANT = {"persistent": False}
+VARIANT = {"group": 2048}
 
 
 @triton.jit
@@ -85,19 +85,19 @@ def _exponentiate(
     z = logits_tile(hidden, weight, first_row, tile * TILE, vocab, WIDTH)
     if bias_ptr is not None:
         z += tl.load(bias_ptr + columns, mask=columns < vocab, other=0.0).to(tl.float32)[None, :]
-    z *= scale
     if softcap is not None:
-        z, slope = _capped(z, softcap)
-        z = tl.where(columns[None, :] < vocab, z, float("-inf"))
+        z, slope = _capped(z * scale, softcap)
+        z, scale = tl.where(columns[None, :] < vocab, z, float("-inf")), 1.0
 
+    # The scale is applied last, where it costs no instruction of its own.
     shift = tl.load(shift_ptr + rows, mask=real, other=0.0)
     if higher_ptr is not None:
-        top = tl.max(z, 1)
+        top = tl.max(z, 1) * scale
         too_high = real & (top > shift + _HIGHEST_EXPONENT)
         tl.atomic_max(higher_ptr + rows, top, mask=too_high, sem="relaxed")
-    labels = tl.load(labels_ptr + rows, mask=real, other=0).to(tl.int32)
-    e = tl.exp2((z - shift[:, None]) * LOG2_E)
-    e = tl.where(columns[None, :] == labels[:, None], 0.0, e)
+    targets = tl.load(labels_ptr + rows, mask=real, other=0).to(tl.int32) - tile * TILE
+    e = tl.exp2(z * (scale * LOG2_E) - (shift * LOG2_E)[:, None])
+    e = tl.where(tl.arange(0, TILE)[None, :] == targets[:, None], 0.0, e)
     tl.store(mass_ptr + rows.to(tl.int64) * tl.cdiv(vocab, TILE) + tile, tl.sum(e, 1), mask=real)
     if out is not None:
         if softcap is not None:
@@ -120,23 +120,17 @@ def sweep_kernel(
     scale: tl.tensor,
     softcap: tl.tensor,
     WIDTH: tl.constexpr,
-    PERSISTENT: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
-    """One program a tile. Row blocks vary fastest, so that they share a weight tile in cache."""
+    """One program a tile. GROUP row blocks stay in cache while the whole weight passes them."""
     ROWS: tl.constexpr = hidden.block_shape[0]
-    blocks = tl.cdiv(count, ROWS)
-    if PERSISTENT:
-      for job in tl.range(tl.program_id(0), blocks * tl.cdiv(vocab, weight.block_shape[0]), tl.num_programs(0), flatten=True):
-        _exponentiate(
-            hidden, weight, out, bias_ptr, labels_ptr, target_ptr, shift_ptr, mass_ptr,
-            job % blocks * ROWS, job // blocks, count, vocab, scale, softcap, WIDTH,
-        )  # fmt: skip
-    else:
-      first_row, tile = tl.program_id(0) % blocks * ROWS, tl.program_id(0) // blocks
-      _exponentiate(
+    per_group = GROUP * tl.cdiv(vocab, weight.block_shape[0])
+    first_block, job = tl.program_id(0) // per_group * GROUP, tl.program_id(0) % per_group
+    blocks = tl.minimum(GROUP, tl.cdiv(count, ROWS) - first_block)
+    _exponentiate(
         hidden, weight, out, bias_ptr, labels_ptr, target_ptr, shift_ptr, mass_ptr,
-        first_row, tile, count, vocab, scale, softcap, WIDTH,
-      )  # fmt: skip
+        (first_block + job % blocks) * ROWS, job // blocks, count, vocab, scale, softcap, WIDTH,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -242,8 +236,9 @@ def launch(
             WIDTH=width,
             BLOCK=triton.next_power_of_2(width),
         )
-        P = VARIANT["persistent"]
-        sweep_kernel[(P or tiles * triton.cdiv(count, tiling.rows),)](*sweep, bool(P), **tiling.options)
+        sweep_kernel[(tiles * triton.cdiv(count, tiling.rows),)](
+            *sweep, GROUP=VARIANT["group"] // tiling.rows, **tiling.options
+        )
         second_sweep_kernel[(limits(hidden.device)[0],)](*sweep, **tiling.options | {"num_stages": 2})
         finish_kernel[(count,)](
             *(out, labels, targets, slopes, shifts, masses, losses, totals, row_scales),

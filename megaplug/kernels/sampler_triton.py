@@ -25,6 +25,7 @@ POOL_SHARE = 5  # a row's pool holds a fifth of the vocabulary
 SMALLEST_POOL = 2048
 LOWEST_LOG = -87.0  # under this, fp32 has no mass to give a token
 TALLY_TILES = 32
+VARIANT = {"ptx": 2, "warps": 4}
 _UNIT = tl.constexpr(2.0**40)  # the best token's mass, which leaves room to add 2^23 of them
 
 
@@ -111,13 +112,14 @@ def sweep_kernel(
     rows = first_row + tl.arange(0, ROWS)
     real, slots = rows < batch, rows.to(tl.int64) * tl.cdiv(vocab, TILE) + tile
     top = tl.max(logits, 1)
-    key = _ordered(top.to(tl.int32, bitcast=True))
-    earlier = tl.atomic_max(bound_ptr + rows, key, mask=real, sem="relaxed")
+    tl.atomic_max(bound_ptr + rows, _ordered(top.to(tl.int32, bitcast=True)), real, "relaxed")
     tl.store(top_ptr + slots, top, mask=real)
     mass = tl.sum(tl.exp2((logits - top[:, None]) * (beta * LOG2_E)), 1)
     tl.store(mass_ptr + slots, mass, mask=real)
     if POOLED:
-        floor = tl.where(real, _top(tl.maximum(key, earlier)) + cut, float("nan"))
+        # Read late, when the tiles that ran beside this one have raised it too.
+        bound = _top(tl.load(bound_ptr + rows, mask=real, other=0, volatile=True))
+        floor = tl.where(real, tl.maximum(bound, top) + cut, float("nan"))
         append(
             logits, floor, rows, real, slots, used_ptr, span_ptr, bitmap_ptr, pool_ptr, capacity, PTX
         )
@@ -197,8 +199,6 @@ def second_sweep_kernel(
 
 @triton.jit
 def draw_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
     u_ptr: tl.tensor,
     bound_ptr: tl.tensor,
     used_ptr: tl.tensor,
@@ -210,17 +210,16 @@ def draw_kernel(
     kept_ptr: tl.tensor,
     token_ptr: tl.tensor,
     aux_ptr: tl.tensor,
+    pending_ptr: tl.tensor,
     vocab: tl.tensor,
     capacity: tl.tensor,
     beta: tl.tensor,
     cut: tl.tensor,
-    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
     TILES: tl.constexpr,
     POOLED: tl.constexpr,
 ) -> None:
-    """One program a row: its token and its three figures."""
-    ROWS: tl.constexpr = x.block_shape[0]
-    TILE: tl.constexpr = weight.block_shape[0]
+    """One program a row: its three figures, and its token or else the tile that holds it."""
     row, tiles, numbers = tl.program_id(0), tl.cdiv(vocab, TILE), tl.arange(0, TILES)
     real, first_slot = numbers < tiles, row.to(tl.int64) * tiles
     top, u, used = _top(tl.load(bound_ptr + row)), tl.load(u_ptr + row), tl.load(used_ptr + row)
@@ -232,22 +231,48 @@ def draw_kernel(
     goal = (u.to(tl.float64) * total.to(tl.float64)).to(tl.int64)
     tile = _first_past(kept, goal)
     goal -= tl.sum(tl.where(numbers < tile, kept, 0), 0)
-    if POOLED and used <= capacity:
+    token, in_pool = tile * TILE, POOLED & (used <= capacity)
+    if in_pool:
         pool_ptr += row.to(tl.int64) * capacity
         logits = read_tile(first_slot + tile, span_ptr, bitmap_ptr, pool_ptr, TILE)
-    else:
-        block = logits_tile(x, weight, row // ROWS * ROWS, tile * TILE, vocab, WIDTH)
-        mine = tl.arange(0, ROWS)[:, None] == row % ROWS
-        logits = tl.max(tl.where(mine, block, float("-inf")), 0)
-    token = tile * TILE + _first_past(_kept_mass(logits, top, beta, cut), goal)
+        token += _first_past(_kept_mass(logits, top, beta, cut), goal)
 
     log_mass = tl.log(tl.sum(masses * tl.exp((tops - top) * beta), 0))
     log_kept = tl.minimum(tl.log(total.to(tl.float32) / _UNIT) - log_mass, 0.0)
     sound = tl.abs(top * beta + log_mass) < float("inf")
     tl.store(token_ptr + row, tl.where(sound, token, 0))
+    tl.store(pending_ptr + row, tl.where(sound & ~in_pool, goal, -1))
     tl.store(aux_ptr + 3 * row, tl.where(sound, top * beta, float("nan")))
     tl.store(aux_ptr + 3 * row + 1, tl.where(sound, top * beta + log_mass, float("nan")))
     tl.store(aux_ptr + 3 * row + 2, tl.where(sound, log_kept, float("nan")))
+
+
+@triton.jit
+def second_draw_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bound_ptr: tl.tensor,
+    token_ptr: tl.tensor,
+    pending_ptr: tl.tensor,
+    batch: tl.tensor,
+    vocab: tl.tensor,
+    beta: tl.tensor,
+    cut: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Computes the chosen tile of each row that has a goal pending, and finds the token in it."""
+    ROWS: tl.constexpr = x.block_shape[0]
+    row = tl.program_id(0)
+    while row < batch:
+        goal = tl.load(pending_ptr + row)
+        if goal >= 0:
+            first = tl.load(token_ptr + row).to(tl.int32)
+            block = logits_tile(x, weight, row // ROWS * ROWS, first, vocab, WIDTH)
+            mine = tl.arange(0, ROWS)[:, None] == row % ROWS
+            logits = tl.max(tl.where(mine, block, float("-inf")), 0)
+            masses = _kept_mass(logits, _top(tl.load(bound_ptr + row)), beta, cut)
+            tl.store(token_ptr + row, first + _first_past(masses, goal))
+        row += tl.num_programs(0)
 
 
 def launch(
@@ -278,7 +303,8 @@ def launch(
     bitmaps = scratch(torch.int32, tiles * tiling.columns // 32 if pooled else 1)
     pool = scratch(torch.float32, max(1, capacity))
     tables = (bounds, used, tops, masses, spans, bitmaps, pool)
-    tokens, aux = scratch(torch.int64), scratch(torch.float32, 3)
+    tokens, aux, pending = scratch(torch.int64), scratch(torch.float32, 3), scratch(torch.int64)
+    programs, may_miss = limits(x.device)[0], capacity < vocab
     shape = {"WIDTH": width, **tiling.options}
 
     with torch.cuda.device_of(x):
@@ -288,21 +314,26 @@ def launch(
             BLOCK=triton.next_power_of_2(width // groups),
         )
         sweep_kernel[(tiles * triton.cdiv(batch, tiling.rows),)](
-            *operands, *tables, batch, vocab, *scalars, POOLED=pooled, PTX=x.is_cuda, **shape
+            *operands, *tables, batch, vocab, *scalars, POOLED=pooled, PTX=VARIANT["ptx"] * x.is_cuda, **shape
         )
         tally_kernel[batch, triton.cdiv(tiles, TALLY_TILES)](
             *(bounds, tops, masses, spans, pool, kept, tiles, *scalars),
             TILES=TALLY_TILES,
+            num_warps=VARIANT["warps"],
             POOLED=pooled,
         )
-        if pooled and capacity < vocab:
-            second_sweep_kernel[(limits(x.device)[0],)](
+        if pooled and may_miss:
+            second_sweep_kernel[(programs,)](
                 *operands, bounds, used, kept, batch, vocab, *scalars, **shape
             )
         draw_kernel[(batch,)](
-            *(*operands, u.contiguous(), *tables, kept, tokens, aux, vocab, *scalars),
+            *(u.contiguous(), *tables, kept, tokens, aux, pending, vocab, *scalars),
+            TILE=tiling.columns,
             TILES=triton.next_power_of_2(tiles),
             POOLED=pooled,
-            **shape,
         )
+        if may_miss:
+            second_draw_kernel[(min(batch, programs),)](
+                *operands, bounds, tokens, pending, batch, vocab, *scalars[1:], **shape
+            )
     return tokens, aux

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megaplug.kernels.fp8 import SIZE_STEP
 from megaplug.kernels.head_loss import LogitRule, head_loss
+from megaplug.kernels.rescale import FP8_SIZE_STEP, rescaled
 from megaplug.losses.products import Fp8Products, Products, product
 from megaplug.transfers import Staged, to_device
 
@@ -117,7 +117,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         options: LossOptions,
     ) -> tuple[Tensor, Tensor]:
         for_hidden, for_weight, for_bias, for_token_weights = ctx.needs_input_grad[:4]
-        fp8 = options.fp8 and not any(size % SIZE_STEP for size in weight.shape)
+        fp8 = options.fp8 and not any(size % FP8_SIZE_STEP for size in weight.shape)
         products = (Fp8Products if fp8 else Products)(weight, for_hidden, for_weight)
         wide, gradient = products.wide, for_hidden or for_weight or for_bias
         losses, totals = hidden.new_zeros((2, len(hidden)), dtype=wide)
@@ -136,7 +136,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if chunk.directions is not None:
                 part = products.add(states, chunk.directions, chunk.row_scales, weights)
                 if hidden_grad is not None and part is not None:
-                    hidden_grad[rows] = part[: len(rows)].to(hidden.dtype)
+                    hidden_grad[rows] = part[: len(rows)]
+                del part
                 if bias_grad is not None:
                     scales = (chunk.row_scales * weights).to(hidden.dtype)
                     bias_grad += product(scales[None], chunk.directions, wide)[0]
@@ -155,11 +156,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        # A scale with dimensions of its own keeps the product wide until it is stored.
         gradients = [
-            None
-            if grad is None
-            else torch.mul(grad, scale[None], out=torch.empty_like(grad, dtype=dtype))
+            None if grad is None else rescaled(torch.atleast_2d(grad), scale, dtype).view(grad.shape)
             for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         ]
         return *gradients, None, None, None, None
@@ -167,7 +165,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
 def _padded(states: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A chunk with as many more rows, without targets, as an FP8 matmul needs."""
-    pad, extra = torch.nn.functional.pad, -len(states) % SIZE_STEP
+    pad, extra = torch.nn.functional.pad, -len(states) % FP8_SIZE_STEP
     return pad(states, (0, 0, 0, extra)), pad(targets, (0, extra), value=-1), pad(weights, (0, extra))
 
 

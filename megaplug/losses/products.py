@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megaplug.kernels.fp8 import quantise
+from megaplug.kernels.rescale import rescaled, rescaled_twice
 
 
 class Products:
@@ -16,10 +16,12 @@ class Products:
 
     def add(self, hidden: Tensor, directions: Tensor, scales: Tensor, weights: Tensor) -> Tensor | None:
         """The states' gradient, where the logits' is `(scales * weights)[:, None] * directions`."""
-        scales = (scales * weights)[:, None]
+        scales = scales * weights
         if self.for_weight:
-            self._accumulate(directions.T, (hidden * scales).to(hidden.dtype))
-        return product(directions, self.weight, self.wide) * scales if self.for_hidden else None
+            self._accumulate(directions.T, rescaled(hidden, scales, hidden.dtype))
+        if not self.for_hidden:
+            return None
+        return rescaled(product(directions, self.weight, self.wide), scales, hidden.dtype)
 
     def _accumulate(self, left: Tensor, right: Tensor) -> None:
         if (total := self.weight_grad) is None:
@@ -43,15 +45,16 @@ class Fp8Products(Products):
     def add(self, hidden: Tensor, directions: Tensor, scales: Tensor, weights: Tensor) -> Tensor | None:
         # A logit's gradient is at most 1 in size, unless a scale or the z-loss adds to it.
         unit = scales.new_full((), 2.0**-12)
-        by_row, by_column = quantise(directions, scales / unit, torch.float8_e5m2)
+        by_row, by_column = rescaled_twice(directions, scales / unit, torch.float8_e5m2)
         if self.for_weight:
-            right, step = _as_right_operand(hidden * weights[:, None])
+            right, step = _as_right_operand(rescaled(hidden, weights, hidden.dtype))
             part = torch._scaled_mm(by_column.T, right, unit, step, out_dtype=self.wide)
             self.weight_grad = part if self.weight_grad is None else self.weight_grad.add_(part)
         if self._weight8 is None:
             return None
         right, step = self._weight8
-        return torch._scaled_mm(by_row, right, unit, step, out_dtype=self.wide) * weights[:, None]
+        part = torch._scaled_mm(by_row, right, unit, step, out_dtype=self.wide)
+        return rescaled(part, weights, hidden.dtype)
 
 
 def product(left: Tensor, right: Tensor, wide: torch.dtype) -> Tensor:
@@ -65,5 +68,4 @@ def _as_right_operand(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The matrix in e4m3, stored column by column, and the size of its unit."""
     low, high = matrix.aminmax()
     unit = torch.maximum(-low, high).float().clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
-    scales = (1 / unit).expand(len(matrix))
-    return quantise(matrix, scales, torch.float8_e4m3fn, by_row=False)[1], unit
+    return rescaled(matrix, 1 / unit, torch.float8_e4m3fn, by_column=True), unit

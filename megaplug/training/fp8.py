@@ -1,5 +1,6 @@
 """Runs the blocks' linear layers in FP8 through torchao, with one scale a tensor."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 from torchao.float8 import Float8LinearConfig
 from torchao.float8.float8_linear import Float8Linear
 
-from megaplug.kernels.fp8 import SIZE_STEP
+from megaplug.kernels.rescale import FP8_SIZE_STEP
 from megaplug.models.structure import find_blocks
 
 NARROWEST = 64  # a narrower layer gains nothing, and may be a router
@@ -23,12 +24,16 @@ class _Linear(Float8Linear):  # type: ignore[misc]
 
 
 def convert_to_fp8(model: Any) -> int:
-    """Changes the layers that FP8 can serve, and returns their number. Parameters stay the same."""
+    """Changes the layers of an attached model that FP8 can serve, and returns their number.
+
+    The parameters stay the same objects. The chunked loss's gradients go to FP8 too.
+    """
+    model.forward.options = dataclasses.replace(model.forward.options, fp8=True)
     config, count = Float8LinearConfig(pad_inner_dim=True), 0
     for parent in list(find_blocks(model)[1].modules()):
         for name, child in parent.named_children():
             if type(child) is nn.Linear and all(
-                size > NARROWEST and size % SIZE_STEP == 0 for size in child.weight.shape
+                size > NARROWEST and size % FP8_SIZE_STEP == 0 for size in child.weight.shape
             ):
                 setattr(parent, name, _Linear.from_float(child, config).train(child.training))
                 count += 1

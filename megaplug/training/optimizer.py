@@ -10,6 +10,9 @@ from torch.distributed.tensor import DTensor
 from megaplug import ranks
 from megaplug.config import OptimConfig
 from megaplug.gateskip.gates import gates_of
+from megaplug.kernels.support import serves
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.AdamW:
@@ -58,12 +61,36 @@ def gradient_norm(model: nn.Module) -> Tensor:
     return ranks.summed(norms.square().sum()).sqrt()
 
 
+@torch.no_grad()
 def update(optimizer: Any, norm: Tensor, max_norm: float | None, skip: Tensor) -> None:
-    """Clips the gradients, steps unless `skip`, and drops them, all decided on the device.
-
-    The fused AdamW takes both as it does from a gradient scaler, so clipping is no pass of its own.
-    """
-    optimizer.grad_scale = None if max_norm is None else (norm / max_norm).clamp(min=1).float()
-    optimizer.found_inf = skip.float()
-    optimizer.step()
+    """Clips the gradients, steps unless `skip`, and drops them, all decided on the device."""
+    divisor = torch.ones_like(norm) if max_norm is None else (norm / max_norm).clamp(min=1)
+    if serves(norm.device):
+        _step_with_kernel(optimizer, divisor.float(), skip.float())
+    else:  # the fused AdamW takes both as it does from a gradient scaler
+        optimizer.grad_scale, optimizer.found_inf = divisor.float(), skip.float()
+        optimizer.step()
     optimizer.zero_grad()
+
+
+def _step_with_kernel(optimizer: Any, divisor: Tensor, skip: Tensor) -> None:
+    """Keeps the state that `optimizer.step` would."""
+    from megaplug.kernels import adamw_triton
+
+    for group in optimizer.param_groups:
+        if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+            continue
+        states = [optimizer.state[weight] for weight in weights]
+        for weight, state in zip(weights, states, strict=True):
+            if not state:
+                moments = {name: torch.zeros_like(weight) for name in _MOMENTS}
+                state.update(step=torch.zeros_like(skip), **moments)
+        counts = [state["step"] for state in states]
+        steps = torch.stack(counts) + (1 - skip)
+        torch._foreach_copy_(counts, steps.unbind())
+        first, second = (1 - beta ** steps.double() for beta in group["betas"])
+        columns = torch.broadcast_tensors(skip, divisor, group["lr"] / first, 1 / second)
+        for weight, state, factors in zip(weights, states, torch.stack(columns, 1).float(), strict=True):
+            tensors = (weight, weight.grad, *(state[name] for name in _MOMENTS))
+            shards = [t.to_local() if isinstance(t, DTensor) else t for t in tensors]
+            adamw_triton.launch(shards, factors, group)

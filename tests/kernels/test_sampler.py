@@ -31,14 +31,14 @@ def from_logits(request):
     return run
 
 
-def assert_drawn_by_inverse_cdf(tokens, z, u, min_p):
+def assert_drawn_by_inverse_cdf(tokens, z, u, min_p, slack=1e-4):
     """In float64, each token is kept and its stretch of the CDF holds u, up to rounding."""
     e = (z - z.amax(-1, keepdim=True)).exp()
     assert (e.gather(1, tokens[:, None]) >= min_p * (1 - 1e-4)).all()
     kept = e * (e >= min_p)
     upper = (kept.cumsum(-1) / kept.sum(-1, keepdim=True)).gather(1, tokens[:, None])[:, 0]
     lower = upper - (kept / kept.sum(-1, keepdim=True)).gather(1, tokens[:, None])[:, 0]
-    assert ((lower - 1e-4 <= u) & (u <= upper + 1e-4)).all()
+    assert ((lower - slack <= u) & (u <= upper + slack)).all()
 
 
 @given(
@@ -83,6 +83,51 @@ def test_kernel_matches_reference(launch, device, dtype, batch, width, vocab, mi
     assert_drawn_by_inverse_cdf(tokens, x.double() @ weight.double().T / 0.8, u, min_p)
 
 
+@pytest.mark.parametrize("min_p", [1e-4, 0.05])
+def test_a_full_pool_changes_no_bit(launch, device, dtype, monkeypatch, min_p):
+    from megaplug.kernels import sampler_triton
+
+    # From flat rows, which overflow a small pool, to peaked ones, which do not.
+    x = (torch.randn(70, 32) * torch.logspace(-1, 1.5, 70)[:, None]).to(device, dtype)
+    weight, u = (torch.randn(900, 32) / 6).to(device, dtype), torch.rand(70).to(device)
+    roomy = launch(x, weight, u, 1.0, min_p)
+    monkeypatch.setattr(sampler_triton, "SMALLEST_POOL", 1)
+
+    tokens, aux = launch(x, weight, u, 1.0, min_p)
+
+    kept = ((z := x.double() @ weight.double().T) - z.amax(-1, True)).exp() >= min_p
+    assert kept.sum(-1).min() < 20 < 900 // sampler_triton.POOL_SHARE < kept.sum(-1).max()
+    assert torch.equal(tokens, roomy[0])
+    assert torch.equal(aux, roomy[1])
+    assert_drawn_by_inverse_cdf(tokens, z, u, min_p)
+
+
+def test_kernel_normalises_groups_of_strided_states(launch, device, dtype):
+    x = torch.randn(3, 2, 48).to(device, dtype)[:, 1]
+    weight, u = torch.randn(200, 48).to(device, dtype) / 4, torch.rand(3).to(device)
+    norm = (torch.rand(48).to(device, dtype) + 0.5, 1e-2, 3)
+    ours, expected = (run(x, weight, u, 0.7, 0.1, norm) for run in (launch, reference))
+    torch.testing.assert_close(ours, expected, atol=1e-2, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spread", [1, 4], ids=["flat", "peaked"])
+@pytest.mark.parametrize("batch", [1, 64, 300])
+def test_a_graph_of_the_full_size_sampler_is_exact_and_repeats(batch, spread):
+    weight = (torch.randn(128_300, 2048, device="cuda") * spread / 2048**0.5).bfloat16()
+    x, u = torch.zeros(batch, 2048, device="cuda").bfloat16(), torch.rand(batch, device="cuda")
+    for min_p in (0, 0.005, 0.05, 1):
+        settings = {"eps": 0, "temperature": 0.8, "min_p": min_p, "vocab_size": 128_257}
+        sample(x, u, weight, None, **settings)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            tokens, _ = sample(x, u, weight, None, **settings)
+        x.normal_()
+        draws = [(graph.replay(), tokens.clone())[1] for _ in range(5)]
+        assert all(torch.equal(draw, draws[0]) for draw in draws)
+        z = x.double() @ weight[:128_257].double().T / 0.8
+        assert_drawn_by_inverse_cdf(tokens, z, u, min_p, slack=3e-3)
+
+
 def test_kernel_gives_the_first_and_last_kept_token_at_the_ends(launch, device):
     weight = torch.full((400, 16), -9.0, device=device)
     weight[[130, 131, 270]] = 0
@@ -100,7 +145,7 @@ def test_kernel_confines_nan_to_its_row(launch, device):
     tokens, aux = launch(x, weight, u, 1, 0.05)
 
     assert 0 <= tokens[1] < 300
-    assert aux[1, 1].isnan()
+    assert aux[1].isnan().all()
     assert torch.equal(tokens[::2], clean_tokens[::2])
     assert torch.equal(aux[::2], clean_aux[::2])
 

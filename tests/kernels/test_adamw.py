@@ -1,0 +1,23 @@
+import torch
+
+from megaplug.training import optimizer as ours
+
+
+def test_kernel_is_pytorchs_adamw_with_clipping_and_skipped_steps(device, monkeypatch):
+    monkeypatch.setattr(ours, "serves", lambda _: True)
+    start = [torch.randn(shape, device=device) for shape in [(70, 33), (5,), (0, 4)]]
+    copies = [[torch.nn.Parameter(weight.clone()) for weight in start] for _ in range(2)]
+    mine, plain = (torch.optim.AdamW(c, 0.01, (0.9, 0.95), weight_decay=0.1) for c in copies)
+
+    for step, skip in enumerate([True, False, False, True, False]):
+        for one, other in zip(*copies, strict=True):
+            one.grad = torch.randn_like(one) * (torch.nan if skip else 10.0**-step)
+            other.grad = one.grad.clone()
+        norm = torch.nn.utils.clip_grad_norm_(copies[1], 1.0)
+        ours.update(mine, norm.double(), 1.0, torch.tensor(skip, device=device))
+        if not skip:
+            plain.step()
+
+    torch.testing.assert_close(*copies)
+    states = [optimizer.state_dict()["state"] for optimizer in (mine, plain)]
+    torch.testing.assert_close(*states, check_device=False, atol=1e-9, rtol=1e-4)
