@@ -1,7 +1,7 @@
 """Times megaplug and its peers on this GPU, and rewrites the figures and the page that shows them.
 
-    pip install -e '.[bench]'
-    python -m benchmarks
+pip install -e '.[bench]'
+python -m benchmarks
 """
 
 import argparse

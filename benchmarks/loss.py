@@ -70,7 +70,7 @@ def measure(shapes: Shapes) -> Figures:
             if name.startswith("megaplug"):
                 raise
             rows[name] = failure(error)
-    for name, ms in medians_ms(calls, repeats=3, rounds=5).items():
+    for name, ms in medians_ms(calls, repeats=1, rounds=11).items():
         rows[name]["ms"] = ms
 
     more = (hidden.detach().repeat(10, 1).requires_grad_(), weight, labels.repeat(10))

@@ -89,7 +89,10 @@ def _generation(rows: Figures) -> str:
     names = next(iter(rows.values()))
     return _table(
         ("Tokens/s", *(f"B = {batch}" for batch in rows)),
-        ((name, *(_cell(row[name], "tokens_per_s", ",.0f") for row in rows.values())) for name in names),
+        (
+            (name, *(_cell(row[name], "tokens_per_s", ",.0f") for row in rows.values()))
+            for name in names
+        ),
     )
 
 

@@ -73,14 +73,16 @@ def _row(weight: Tensor, batch: int, spread: float) -> Figures:
             row[name] = failure(error)
     calls["megaplug, no graph"] = contenders["megaplug"]
     row["scratch bytes"] = extra_bytes(contenders["megaplug"])
-    return row | {name: {"ms": ms} for name, ms in medians_ms(calls, repeats=20).items()}
+    return row | {name: {"ms": ms} for name, ms in medians_ms(calls, repeats=10, rounds=25).items()}
 
 
 def _check(tokens: Tensor, e: Tensor, u: Tensor, tolerance: float) -> None:
     """Each token is kept, and its stretch of the distribution holds u."""
     kept = e * (e >= MIN_P)
     shares = kept / kept.sum(-1, keepdim=True)
-    upper, share, mass = (t.gather(1, tokens[:, None])[:, 0] for t in (shares.cumsum(-1), shares, e))
+    upper, share, mass = (
+        t.gather(1, tokens[:, None])[:, 0] for t in (shares.cumsum(-1), shares, e)
+    )
     right = (upper - share - tolerance <= u) & (u <= upper + tolerance) & (mass >= MIN_P / 2)
     if right.float().mean() < 0.99:
         raise WrongResultError(f"{int((~right).sum())} of {len(u)} tokens are not the ones for u")

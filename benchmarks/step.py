@@ -157,7 +157,7 @@ class _Meter:
         self._sensor = open_sensor(device()) if device().type == "cuda" else None
 
     def note(self, loss: Any, tokens: int, logged: Any = None) -> None:
-        """Call it for each step. At `warm_up` and `steps`, the device must have finished that one."""
+        """For each step. The device must have finished those numbered `warm_up` and `steps`."""
         self._losses.append(loss)
         self._tokens += tokens
         if len(self._losses) == self.warm_up:
@@ -167,7 +167,9 @@ class _Meter:
                 raise WrongResultError(f"its losses are {losses}, not {self._expected}")
             self._tokens, self._start = 0, self._read()
         elif len(self._losses) == self.steps:
-            time_s, joules = (end - start for end, start in zip(self._read(), self._start, strict=True))
+            time_s, joules = (
+                end - start for end, start in zip(self._read(), self._start, strict=True)
+            )
             self.figures["tokens_per_s"] = self._tokens / time_s
             self.figures["step_ms"] = 1000 * time_s / (self.steps - self.warm_up)
             if self._sensor is not None:
@@ -184,9 +186,13 @@ class _Meter:
 def _run_peer(peer: Peer, job: JobConfig, meter: _Meter, on: torch.device) -> None:
     """At its best: batches wait on the device, and nothing is logged."""
     model = _sharded_peer(peer, job, on)
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(job.model.tokenizer_name_or_path)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
+        job.model.tokenizer_name_or_path
+    )
     steps = shuffled_steps(build_corpus(job.data, tokenizer).train, job.train.batch_size, 0)
-    batches = [micro_batches(rows, len(rows), on)[0] for rows in itertools.islice(steps, meter.steps)]
+    batches = [
+        micro_batches(rows, len(rows), on)[0] for rows in itertools.islice(steps, meter.steps)
+    ]
     optimizer = torch.optim.AdamW(
         model.parameters(), job.optim.lr, (0.9, 0.95), weight_decay=0.0, fused=True
     )

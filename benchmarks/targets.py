@@ -70,7 +70,9 @@ def _generation(rows: Figures) -> Iterator[Target]:
     for batch, row in rows.items():
         work = f"Generation, B = {batch}"
         yield from _ahead(work, row, "megaplug", {"transformers": 2})
-        yield from _ahead(f"{work}, compiled", row, "megaplug, compiled", {"compiled, static cache": 1})
+        yield from _ahead(
+            f"{work}, compiled", row, "megaplug, compiled", {"compiled, static cache": 1}
+        )
 
 
 def _ahead(work: str, rows: Figures, ours: str, bounds: dict[str, float]) -> Iterator[Target]:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import statistics
 import threading
 import time
@@ -33,15 +34,19 @@ def now_s() -> float:
     return time.perf_counter()
 
 
-def medians_ms(calls: Mapping[str, Callable[[], Any]], repeats: int, rounds: int = 7) -> Figures:
-    """Each call's median time. They take turns, so that all meet the same clocks and heat."""
+def medians_ms(calls: Mapping[str, Callable[[], Any]], repeats: int, rounds: int) -> Figures:
+    """Each call's median time over short turns, in a new order each round.
+
+    A GPU at its power limit sets its clock by the work just before, so a fixed order is unfair.
+    """
     times: dict[str, list[float]] = {name: [] for name in calls}
+    shuffler = random.Random(0)
     for _ in range(rounds):
-        for name, call in calls.items():
-            call()
+        for name in shuffler.sample(list(calls), len(calls)):
+            calls[name]()
             began = now_s()
             for _ in range(repeats):
-                call()
+                calls[name]()
             times[name].append((now_s() - began) * 1000 / repeats)
     return {name: statistics.median(values) for name, values in times.items()}
 

@@ -49,7 +49,7 @@ class Attachment:
         return self._queue_end_step()[1]()
 
     def _queue_end_step(self) -> tuple[Tensor, Callable[[], dict[str, float]]]:
-        """`end_step` without the wait: whether the step is fit to apply, and its figures' reader."""
+        """`end_step` without the wait: whether to apply the step, and its figures' reader."""
         self.steps_done += 1
         if self.gates is not None:
             self.gates.end_step(self.steps_done)

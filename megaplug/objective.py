@@ -64,7 +64,9 @@ class Objective:
         del inputs["labels"]
         inputs.pop("shift_labels", None)
         # Our batches bring their count. Another's is on the host long before the head needs it.
-        count = inputs.pop("counted_labels") if "counted_labels" in inputs else count_targets(targets)
+        count = (
+            inputs.pop("counted_labels") if "counted_labels" in inputs else count_targets(targets)
+        )
         as_tuple = inputs.pop("return_dict", None) is False
         items = inputs.pop("num_items_in_batch", None)
         if self.router_coef and not self.per_router:

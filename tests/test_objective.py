@@ -201,7 +201,9 @@ def test_a_cap_changed_after_attach_is_refused():
 def test_raw_refuses_a_model_whose_own_loss_has_another_term():
     model = tiny.model()
     plain = model.loss_function
-    model.loss_function = lambda logits, **rest: plain(logits, **rest) + 1e-4 * logits.square().mean()
+    model.loss_function = lambda logits, **rest: (
+        plain(logits, **rest) + 1e-4 * logits.square().mean()
+    )
     with pytest.raises(UnsupportedModelError, match="loss_type=default"):
         attach(model)
     attach(model, loss=LossArguments("default"))

@@ -34,7 +34,9 @@ def check(setting: Setting, skeleton: Any, device: torch.device) -> None:
             "documents of a row apart."
         )
     if job.data.packing and setting.attention == "native-sparse":
-        raise ConfigError("data.packing cannot be true with model.attn_implementation=native-sparse.")
+        raise ConfigError(
+            "data.packing cannot be true with model.attn_implementation=native-sparse."
+        )
     if job.train.precision != "fp8":
         return
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
@@ -43,7 +45,7 @@ def check(setting: Setting, skeleton: Any, device: torch.device) -> None:
             "Allowed: auto, bf16 or fp32."
         )
     if importlib.util.find_spec("torchao") is None:
-        raise ConfigError("train.precision=fp8 needs torchao: pip install 'megaplug[fp8]'.")
+        raise ConfigError("train.precision=fp8 needs torchao. Run `make fp8`, or install it.")
 
 
 def prepare(setting: Setting, model: Any, device: torch.device) -> None:
@@ -55,7 +57,7 @@ def prepare(setting: Setting, model: Any, device: torch.device) -> None:
         log.info("%d linear layers of the blocks run in FP8.", convert_to_fp8(model))
     if compile := compiles(setting, device):
         log.info("The first step compiles the blocks, which train.compile=false leaves out.")
-    prepare_blocks(model, compile=compile, recompute=train.recompute)
+    prepare_blocks(model, compile=compile, recompute=train.recompute, forgiving=not train.compile)
 
 
 def kernels(setting: Setting, model: Any) -> AbstractContextManager[None]:

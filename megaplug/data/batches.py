@@ -33,8 +33,10 @@ def micro_batches(rows: Sequence[Row], size: int, device: torch.device) -> list[
     longest = max(map(len, rows), default=0)
     batches = []
     for packs in _shares([[row] for row in rows], size):
-        needed = max(1, *(len(row) for pack in packs for row in pack), 1)
-        batches.append(_collate(packs, min(longest, -(-needed // LENGTH_STEP) * LENGTH_STEP), device))
+        needed = max(1, *(len(row) for pack in packs for row in pack), 0)
+        batches.append(
+            _collate(packs, min(longest, -(-needed // LENGTH_STEP) * LENGTH_STEP), device)
+        )
     return batches
 
 
@@ -45,7 +47,9 @@ def packed_micro_batches(
     batches = []
     for share in _shares(packs, size):
         # A row's padding is one more document.
-        lengths = [n for pack in share for n in (*map(len, pack), seq_len - sum(map(len, pack))) if n]
+        lengths = [
+            n for pack in share for n in (*map(len, pack), seq_len - sum(map(len, pack))) if n
+        ]
         positions = torch.from_numpy(np.concatenate([np.arange(n) for n in lengths]))
         bounds = to_device(torch.tensor([0, *itertools.accumulate(lengths)]).int(), device)
         torch._dynamo.maybe_mark_dynamic(bounds, 0)  # or the second batch would compile anew
@@ -73,7 +77,7 @@ def _collate(packs: Sequence[Pack], width: int, device: torch.device) -> Batch:
     return {
         "input_ids": on_device.clamp(min=0),
         "labels": on_device,
-        # Also when it is all ones: without one, transformers waits for the device to look for packs.
+        # Even if all ones: without it, transformers waits for the device to look for packs.
         "attention_mask": (on_device != NO_TARGET).long(),
         "counted_labels": sum(len(row[1:]) for pack in packs for row in pack),
     }

@@ -17,7 +17,7 @@ def pack(rows: Sequence[Row], seq_len: int) -> list[Pack]:
     for row in sorted(rows, key=len, reverse=True):
         place = bisect.bisect_left(rooms, len(row))
         if place == len(rooms):
-            room, chosen = seq_len, []
+            room, chosen = seq_len, Pack()
             packs.append(chosen)
         else:
             room = rooms[place]

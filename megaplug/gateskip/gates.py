@@ -150,7 +150,12 @@ class Gates(nn.Module):
             tally = self._this_step = self._this_step or Tally(self.costs)
         if tally is not None:
             logits = current.logits.detach()
-            tally.add(logits, kept(logits, current.threshold, current.forced), current.real, current.forced)
+            tally.add(
+                logits,
+                kept(logits, current.threshold, current.forced),
+                current.real,
+                current.forced,
+            )
 
     def _forget_pass(self) -> None:
         self._pass = None

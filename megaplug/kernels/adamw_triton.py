@@ -30,7 +30,10 @@ def adamw_kernel(
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = places < size
     gradient = tl.load(gradient_ptr + places, mask=inside) / tl.load(factors_ptr + 1)
-    mean, square = tl.load(mean_ptr + places, mask=inside), tl.load(square_ptr + places, mask=inside)
+    mean, square = (
+        tl.load(mean_ptr + places, mask=inside),
+        tl.load(square_ptr + places, mask=inside),
+    )
     weight = tl.load(weight_ptr + places, mask=inside)
     mean += (gradient - mean) * mean_rate
     square += (gradient * gradient - square) * square_rate
@@ -49,4 +52,6 @@ def launch(tensors: list[Tensor], factors: Tensor, group: Mapping[str, Any]) -> 
     size, (beta1, beta2) = tensors[0].numel(), group["betas"]
     rates = (1.0 - beta1, 1.0 - beta2, group["eps"], float(group["lr"] * group["weight_decay"]))
     if size:
-        adamw_kernel[(triton.cdiv(size, BLOCK),)](*tensors, factors, size, *rates, BLOCK, num_warps=8)
+        adamw_kernel[(triton.cdiv(size, BLOCK),)](
+            *tensors, factors, size, *rates, BLOCK, num_warps=8
+        )

@@ -18,7 +18,7 @@ from megaplug.kernels.head_loss import ChunkLoss, LogitRule
 from megaplug.kernels.tiles import LOG2_E, Tiling, aligned_empty, describe, limits, logits_tile
 
 _HIGHEST_EXPONENT = tl.constexpr(40.0)
-VARIANT = {"group": 2048}
+_GROUP = tl.constexpr(32)
 
 
 @triton.jit
@@ -120,13 +120,12 @@ def sweep_kernel(
     scale: tl.tensor,
     softcap: tl.tensor,
     WIDTH: tl.constexpr,
-    GROUP: tl.constexpr,
 ) -> None:
-    """One program a tile. GROUP row blocks stay in cache while the whole weight passes them."""
+    """One program a tile. A group of row blocks stays in cache while the whole weight passes it."""
     ROWS: tl.constexpr = hidden.block_shape[0]
-    per_group = GROUP * tl.cdiv(vocab, weight.block_shape[0])
-    first_block, job = tl.program_id(0) // per_group * GROUP, tl.program_id(0) % per_group
-    blocks = tl.minimum(GROUP, tl.cdiv(count, ROWS) - first_block)
+    per_group = _GROUP * tl.cdiv(vocab, weight.block_shape[0])
+    first_block, job = tl.program_id(0) // per_group * _GROUP, tl.program_id(0) % per_group
+    blocks = tl.minimum(_GROUP, tl.cdiv(count, ROWS) - first_block)
     _exponentiate(
         hidden, weight, out, bias_ptr, labels_ptr, target_ptr, shift_ptr, mass_ptr,
         (first_block + job % blocks) * ROWS, job // blocks, count, vocab, scale, softcap, WIDTH,
@@ -236,10 +235,10 @@ def launch(
             WIDTH=width,
             BLOCK=triton.next_power_of_2(width),
         )
-        sweep_kernel[(tiles * triton.cdiv(count, tiling.rows),)](
-            *sweep, GROUP=VARIANT["group"] // tiling.rows, **tiling.options
+        sweep_kernel[(tiles * triton.cdiv(count, tiling.rows),)](*sweep, **tiling.options)
+        second_sweep_kernel[(limits(hidden.device)[0],)](
+            *sweep, **tiling.options | {"num_stages": 2}
         )
-        second_sweep_kernel[(limits(hidden.device)[0],)](*sweep, **tiling.options | {"num_stages": 2})
         finish_kernel[(count,)](
             *(out, labels, targets, slopes, shifts, masses, losses, totals, row_scales),
             *(0 if out is None else out.stride(0), vocab, tiles, float(rule.scale), float(z_loss)),

@@ -7,17 +7,12 @@ where they start and how many they are, and a bitmap says which columns they cam
 import triton
 import triton.language as tl
 
-# Stores $3 at $1[the number of bits of $2 below the one in $4], if $2 has that bit.
-_STORE_RANKED = tl.constexpr("""{
-    .reg .pred chosen; .reg .b32 bit; .reg .b64 address;
-    and.b32 bit, $2, $4; setp.ne.b32 chosen, bit, 0;
-    sub.u32 $0, $4, 1; and.b32 $0, $0, $2; popc.b32 $0, $0;
-    mad.wide.u32 address, $0, 4, $1;
-    @chosen st.global.f32 [address], $3;
-}""")
+# Of two neighbours $3 and $4, whose bits in the word $2 are $5 and the next, stores those that are
+# set, at $1[the number of bits set below them]. By pairs, since the second store is seldom needed.
 _STORE_PAIR = tl.constexpr("""{
     .reg .pred even, any, both; .reg .b32 two, held; .reg .b64 address; .reg .f32 first;
-    mul.lo.u32 two, $5, 3; and.b32 held, $2, two; setp.ne.b32 any, held, 0; setp.eq.b32 both, held, two;
+    mul.lo.u32 two, $5, 3; and.b32 held, $2, two;
+    setp.ne.b32 any, held, 0; setp.eq.b32 both, held, two;
     and.b32 held, $2, $5; setp.ne.b32 even, held, 0; selp.f32 first, $3, $4, even;
     sub.u32 $0, $5, 1; and.b32 $0, $0, $2; popc.b32 $0, $0;
     mad.wide.u32 address, $0, 4, $1;
@@ -56,14 +51,11 @@ def append(
     words = tl.where(fits[:, None], words, 0)[:, :, None]
     first = (rows.to(tl.int64) * capacity + start)[:, None] + tl.cumsum(counts, 1) - counts
     pointers = (pool_ptr + first)[:, :, None]
-    if PTX == 2:
+    if PTX:  # tl.store would first move the whole tile to another layout, through shared memory
         even, odd = tl.split(tl.reshape(logits, (logits.shape[0], WORDS, 16, 2)))
         low = (1 << 2 * tl.arange(0, 16))[None, None, :]
         arguments = [pointers.to(tl.int64), words, even, odd, low]
         tl.inline_asm_elementwise(_STORE_PAIR, "=&r,l,r,f,f,r", arguments, tl.int32, False, 1)
-    elif PTX:  # tl.store would first move the whole tile to another layout, through shared memory
-        arguments = [pointers.to(tl.int64), words, logits, bit]
-        tl.inline_asm_elementwise(_STORE_RANKED, "=&r,l,r,f,r", arguments, tl.int32, False, 1)
     else:
         tl.store(pointers + _count_bits(words & (bit - 1)), logits, mask=words & bit != 0)
 

@@ -25,7 +25,6 @@ POOL_SHARE = 5  # a row's pool holds a fifth of the vocabulary
 SMALLEST_POOL = 2048
 LOWEST_LOG = -87.0  # under this, fp32 has no mass to give a token
 TALLY_TILES = 32
-VARIANT = {"ptx": 2, "warps": 4}
 _UNIT = tl.constexpr(2.0**40)  # the best token's mass, which leaves room to add 2^23 of them
 
 
@@ -121,8 +120,9 @@ def sweep_kernel(
         bound = _top(tl.load(bound_ptr + rows, mask=real, other=0, volatile=True))
         floor = tl.where(real, tl.maximum(bound, top) + cut, float("nan"))
         append(
-            logits, floor, rows, real, slots, used_ptr, span_ptr, bitmap_ptr, pool_ptr, capacity, PTX
-        )
+            logits, floor, rows, real, slots,
+            used_ptr, span_ptr, bitmap_ptr, pool_ptr, capacity, PTX,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -314,12 +314,11 @@ def launch(
             BLOCK=triton.next_power_of_2(width // groups),
         )
         sweep_kernel[(tiles * triton.cdiv(batch, tiling.rows),)](
-            *operands, *tables, batch, vocab, *scalars, POOLED=pooled, PTX=VARIANT["ptx"] * x.is_cuda, **shape
+            *operands, *tables, batch, vocab, *scalars, POOLED=pooled, PTX=x.is_cuda, **shape
         )
         tally_kernel[batch, triton.cdiv(tiles, TALLY_TILES)](
             *(bounds, tops, masses, spans, pool, kept, tiles, *scalars),
             TILES=TALLY_TILES,
-            num_warps=VARIANT["warps"],
             POOLED=pooled,
         )
         if pooled and may_miss:

@@ -6,6 +6,7 @@ before. Either way, what lies past an edge reads as zero.
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -81,7 +82,7 @@ def limits(device: torch.device) -> tuple[int, int]:
     """A device's multiprocessors, and the bytes of shared memory that one program may have."""
     if device.type != "cuda":  # Triton's interpreter
         return 2, 227 * 1024
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return properties.multi_processor_count, properties.shared_memory_per_block_optin
 
 

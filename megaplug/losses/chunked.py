@@ -95,7 +95,9 @@ def weighted_cross_entropy(
     head = [None if part is None else part.to(weight.dtype) for part in (hidden, weight, bias)]
     if not torch.is_grad_enabled():
         head = [None if part is None else part.detach() for part in head]
-    rows = int(count.read()) if isinstance(count, Staged) else len(labels) if count is None else count
+    rows = (
+        int(count.read()) if isinstance(count, Staged) else len(labels) if count is None else count
+    )
     with torch.autocast(device_type, enabled=False):
         total, losses = _ChunkedCrossEntropy.apply(
             *head, token_weights, labels.long(), rows, chunk_size, options or LossOptions()
@@ -157,7 +159,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [
-            None if grad is None else rescaled(torch.atleast_2d(grad), scale, dtype).view(grad.shape)
+            None
+            if grad is None
+            else rescaled(torch.atleast_2d(grad), scale, dtype).view(grad.shape)
             for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         ]
         return *gradients, None, None, None, None
@@ -166,7 +170,11 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 def _padded(states: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A chunk with as many more rows, without targets, as an FP8 matmul needs."""
     pad, extra = torch.nn.functional.pad, -len(states) % FP8_SIZE_STEP
-    return pad(states, (0, 0, 0, extra)), pad(targets, (0, extra), value=-1), pad(weights, (0, extra))
+    return (
+        pad(states, (0, 0, 0, extra)),
+        pad(targets, (0, extra), value=-1),
+        pad(weights, (0, extra)),
+    )
 
 
 def _check(
@@ -185,6 +193,8 @@ def _check(
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must be ({len(weight)},), not {tuple(bias.shape)}")
     if token_weights.shape != labels.shape:
-        raise ValueError(f"token_weights must be ({len(labels)},), not {tuple(token_weights.shape)}")
+        raise ValueError(
+            f"token_weights must be ({len(labels)},), not {tuple(token_weights.shape)}"
+        )
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")

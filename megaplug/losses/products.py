@@ -14,7 +14,9 @@ class Products:
         self.wide = torch.promote_types(weight.dtype, torch.float32)
         self.weight_grad: Tensor | None = None
 
-    def add(self, hidden: Tensor, directions: Tensor, scales: Tensor, weights: Tensor) -> Tensor | None:
+    def add(
+        self, hidden: Tensor, directions: Tensor, scales: Tensor, weights: Tensor
+    ) -> Tensor | None:
         """The states' gradient, where the logits' is `(scales * weights)[:, None] * directions`."""
         scales = scales * weights
         if self.for_weight:
@@ -42,7 +44,9 @@ class Fp8Products(Products):
         super().__init__(weight, for_hidden, for_weight)
         self._weight8 = _as_right_operand(weight) if for_hidden else None
 
-    def add(self, hidden: Tensor, directions: Tensor, scales: Tensor, weights: Tensor) -> Tensor | None:
+    def add(
+        self, hidden: Tensor, directions: Tensor, scales: Tensor, weights: Tensor
+    ) -> Tensor | None:
         # A logit's gradient is at most 1 in size, unless a scale or the z-loss adds to it.
         unit = scales.new_full((), 2.0**-12)
         by_row, by_column = rescaled_twice(directions, scales / unit, torch.float8_e5m2)

@@ -23,8 +23,11 @@ from megaplug.models.experts import grouped_linear, mix
 ROWS = "megaplug_rows"  # for rows padded on the right, packed or not, without a cache
 DECODING = "megaplug_decoding"
 EXPERTS = "megaplug"
-_SHARED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_SHARED_HEADS = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 _VARLEN_HEAD_LIMIT = 256
+_varlen: Any = varlen_attn  # its keywords vary by release
 
 
 def mixes_by_attention_alone(model: Any) -> bool:
@@ -53,9 +56,11 @@ def using(model: Any, attention: str | None) -> Iterator[None]:
 
 
 def _rows_mask(**arguments: Any) -> Tensor | None:
-    """No real token looks ahead at padding on its right, so plain causal attention needs no mask."""
+    """No real token sees the padding on its right, so plain causal attention needs no mask."""
     window = arguments.get("local_size")
-    if arguments.get("allow_is_causal_skip") and (window is None or arguments["kv_length"] < window):
+    if arguments.get("allow_is_causal_skip") and (
+        window is None or arguments["kv_length"] < window
+    ):
         return None
     mask: Tensor | None = sdpa_mask(**arguments | {"allow_is_causal_skip": False})
     return mask
@@ -64,7 +69,7 @@ def _rows_mask(**arguments: Any) -> Tensor | None:
 def _rows_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any
 ) -> Any:
-    """(batch, heads, seq, size) each. `cu_seq_lens_q` bounds the documents of all rows in a line."""
+    """(batch, heads, seq, size) each. `cu_seq_lens_q` bounds the documents, rows end to end."""
     if (bounds := kwargs.get("cu_seq_lens_q")) is not None:
         batch, _, length, size = query.shape
         plain = mask is None and not kwargs.get("dropout") and kwargs.get("position_bias") is None
@@ -72,7 +77,7 @@ def _rows_attention(
         if plain and fits and query.is_cuda and query.dtype == torch.bfloat16:
             in_line = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
             settings = {"scale": kwargs.get("scaling"), "window_size": (-1, 0), **_SHARED_HEADS}
-            mixed = varlen_attn(*in_line, bounds, bounds, length, length, **settings)
+            mixed = _varlen(*in_line, bounds, bounds, length, length, **settings)
             return mixed.unflatten(0, (batch, length)), None
         places = torch.arange(batch * length, device=query.device, dtype=bounds.dtype)
         documents = torch.searchsorted(bounds, places, right=True).view(batch, 1, length)

@@ -8,20 +8,26 @@ import torch
 import torch._dynamo.config
 import torch._functorch.config
 
-SETTINGS = {"budget": 0.99, "options": {}}
+# Just under 1, the compiler recomputes norms and activations, but no matmul.
+LEAN_BUDGET = 0.99
 
 
-def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Hooks on the block itself, such as FSDP's, stay outside. Those on its parts are compiled."""
-    fast = torch.compile(forward, options=SETTINGS["options"])
+def compiled(
+    forward: Callable[..., Any], lean: bool = False, forgiving: bool = False
+) -> Callable[..., Any]:
+    """Hooks on the block itself, such as FSDP's, stay outside. Those on its parts are compiled.
+
+    A `lean` block saves less for its backward pass. A `forgiving` one runs as it is, with a
+    warning, if the compiler fails on it.
+    """
+    fast, budget = torch.compile(forward), LEAN_BUDGET if lean else 1.0
 
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
         with (
             # By default a sharded block's attributes go unchecked, and it would run another's code.
-            torch._dynamo.config.patch(skip_fsdp_guards=False),
-            # Just under 1: norms and activations are not saved, but every matmul's result is.
-            torch._functorch.config.patch(activation_memory_budget=SETTINGS["budget"]),
+            torch._dynamo.config.patch(skip_fsdp_guards=False, suppress_errors=forgiving),
+            torch._functorch.config.patch(activation_memory_budget=budget),
         ):
             return fast(*args, **kwargs)
 

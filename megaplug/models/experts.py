@@ -24,7 +24,9 @@ def mix(tokens: Tensor, weights: Tensor, chosen: Tensor, count: int, experts: Ex
     in_order, order = chosen.flatten().to(narrow).sort(stable=True)
     numbers = torch.arange(count, device=tokens.device, dtype=narrow)
     ends = torch.searchsorted(in_order, numbers, right=True, out_int32=True)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    places = torch.empty_like(order).scatter_(
+        0, order, torch.arange(len(order), device=order.device)
+    )
     sources, places = order // chosen.shape[1], places.view(chosen.shape)
 
     row_weights = _CopyOut.apply(weights.reshape(-1, 1), order, places.view(-1, 1))
@@ -51,7 +53,7 @@ _uncompiled_grouped_mm = torch.compiler.disable(F.grouped_mm)  # the compiler kn
 
 
 def _added(rows: Tensor, places: Tensor) -> Tensor:
-    gathered = rows.index_select(0, places.flatten()).unflatten(0, places.shape)
+    gathered: Tensor = rows.index_select(0, places.flatten()).unflatten(0, places.shape)
     return gathered.sum(1, dtype=rows.dtype)  # autocast would widen it
 
 

@@ -55,7 +55,9 @@ def run_to_head(
     with _standing_in(head, ramp) as states:
         output = forward(**inputs)
     untouched = output.logits is ramp and not ramp.is_inference() and ramp._version == 0
-    if len(states) != 1 or not ((untouched and rule == _PLAIN) or _follows(rule, output.logits, head)):
+    if len(states) != 1 or not (
+        (untouched and rule == _PLAIN) or _follows(rule, output.logits, head)
+    ):
         raise UnsupportedModelError(_CHANGED)
     return output, states[0]
 
@@ -103,12 +105,14 @@ def _trial(model: Any, head: nn.Linear, logits: Tensor, **inputs: Tensor) -> Any
     """The model's output if its head gave `logits`. The decoder does not run, so this is quick
     and needs no weights. None if the model does not get through that way."""
     shape, weight = logits.shape[:2], head.weight
-    decoded = _Decoded([torch.zeros((*shape, head.in_features), dtype=weight.dtype, device=weight.device)])
+    decoded = _Decoded(
+        [torch.zeros((*shape, head.in_features), dtype=weight.dtype, device=weight.device)]
+    )
     ids = torch.zeros(shape, dtype=torch.int64, device=weight.device)
     try:
         with (
             # This stands in for the whole call, so the decoder's hooks do not run either.
-            mock.patch.object(find_blocks(model)[0], "_compiled_call_impl", lambda *_, **__: decoded),
+            mock.patch.object(find_blocks(model)[0], "_compiled_call_impl", return_value=decoded),
             _standing_in(head, logits) as states,
         ):
             output = type(model).forward(model, input_ids=ids, **inputs)

@@ -10,7 +10,7 @@ from megaplug.models.compiling import compiled
 from megaplug.models.structure import find_blocks
 
 
-def prepare_blocks(model: Any, *, compile: bool, recompute: bool) -> None:
+def prepare_blocks(model: Any, *, compile: bool, recompute: bool, forgiving: bool = False) -> None:
     """Call it after `attach` and before sharding. Passes without gradients run as they did.
 
     Recomputation goes around the compiled function. Inside it, the hooks of the gates and routers
@@ -20,8 +20,9 @@ def prepare_blocks(model: Any, *, compile: bool, recompute: bool) -> None:
         torch.compiler.reset()  # a sweep's earlier jobs would count against the recompile limit
         if (balancer := model.forward.balancer) is not None:
             balancer.hand_over_logits(model)
+    lean = not model.forward.options.fp8  # FP8 already saves its inputs at half the size
     for block in find_blocks(model)[1] if compile or recompute else ():
-        training = compiled(block.forward) if compile else block.forward
+        training = compiled(block.forward, lean, forgiving) if compile else block.forward
         if recompute:
             training = functools.partial(checkpoint, training, use_reentrant=False)
         block.forward = _by_mode(training, block.forward)

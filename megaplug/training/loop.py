@@ -76,7 +76,9 @@ def train(
         for queued in queue:
             metrics, ended = _read(queued), queued.ended
             step_s, last = ended.since(last), ended
-            step = Step(queued.number, int(metrics["train/tokens"]), ended.since(queued.began), step_s)
+            step = Step(
+                queued.number, int(metrics["train/tokens"]), ended.since(queued.began), step_s
+            )
             for callback in callbacks:
                 metrics |= callback.on_step_end(step)
             report(metrics | {"train/tokens_per_s": step.tokens / step_s})

@@ -90,7 +90,9 @@ def _step_with_kernel(optimizer: Any, divisor: Tensor, skip: Tensor) -> None:
         torch._foreach_copy_(counts, steps.unbind())
         first, second = (1 - beta ** steps.double() for beta in group["betas"])
         columns = torch.broadcast_tensors(skip, divisor, group["lr"] / first, 1 / second)
-        for weight, state, factors in zip(weights, states, torch.stack(columns, 1).float(), strict=True):
+        for weight, state, factors in zip(
+            weights, states, torch.stack(columns, 1).float(), strict=True
+        ):
             tensors = (weight, weight.grad, *(state[name] for name in _MOMENTS))
             shards = [t.to_local() if isinstance(t, DTensor) else t for t in tensors]
             adamw_triton.launch(shards, factors, group)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from megaplug.app import exporting, saved_model, sizing
 from megaplug.app.overrides import mended
@@ -11,6 +12,7 @@ from megaplug.app.preflight import plan_training
 from megaplug.errors import MegaplugError
 from megaplug.export.llama_check import Verdict
 from megaplug.reporting.run_folder import RunFolder
+from tests import tiny
 from tests.app.commands import SCRIPTS, compose, run
 
 
@@ -39,6 +41,11 @@ def test_the_experiment_reaches_its_budget_at_any_size(monkeypatch, size, overri
         ("generate.max_new_tokens=300", "generate.max_new_tokens cannot be 300"),
         ("parallel.nproc=17", "parallel.nproc"),
         ("data.train=absent.txt", "data.train: no file is found"),
+        pytest.param(
+            "train.precision=fp8",
+            "needs an NVIDIA GPU",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="this GPU may have FP8"),
+        ),
     ],
 )
 def test_a_wrong_job_stops_before_weights_are_needed(model_path, tmp_path, override, message):
@@ -46,6 +53,14 @@ def test_a_wrong_job_stops_before_weights_are_needed(model_path, tmp_path, overr
     overrides = (f"model.model_name_or_path={folder}", "data.seq_len=64", override)
     with pytest.raises(MegaplugError, match=message):
         plan_training(compose(*overrides), RunFolder(tmp_path))
+
+
+def test_packing_is_refused_where_tokens_also_meet_outside_attention(tmp_path, tokenizer):
+    tiny.model("lfm2").save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    job = compose(f"model.model_name_or_path={tmp_path}", "data.seq_len=64", "data.packing=true")
+    with pytest.raises(MegaplugError, match=r"data\.packing cannot be true"):
+        plan_training(job, RunFolder(tmp_path))
 
 
 def test_a_wrong_value_is_one_line_without_a_traceback(tmp_path):

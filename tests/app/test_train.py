@@ -1,6 +1,8 @@
 """The main job, end to end, on a tiny model."""
 
+import gzip
 import importlib.util
+import json
 import math
 
 import gguf
@@ -64,6 +66,22 @@ def test_the_model_learns_and_keeps_its_budget(trained):
         assert step["train/loss"] == pytest.approx(
             step["train/ce"] + step["gateskip/sparsity_loss"]
         )
+
+
+def test_packing_recomputation_and_a_trace_on_two_ranks(job, tmp_path):
+    notes = tmp_path / "notes.jsonl"
+    lines = [tiny.address(0)[start : start + 20 + start % 70] for start in range(0, 6000, 30)]
+    notes.write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
+    switches = ("data.packing=true", "train.recompute=true", "train.profile_steps=2")
+    size = (f"data.train={notes}", "train.steps=6", "parallel.nproc=2")
+
+    done = run("train", tmp_path / "run", *job, *TRAINING_ONLY, *switches, *size).succeeded()
+
+    assert min(done.series("train/tokens")) > 0.85 * 8 * 64  # padded, rows are half empty
+    assert {"train/tflops", "train/peak_memory_gib"} <= done.metrics[0].keys()
+    events = json.loads(gzip.decompress((done.folder / "trace.json.gz").read_bytes()))
+    assert sum("AdamW.step" in event["name"] for event in events["traceEvents"]) == 2
+    assert "megaplug" not in (done.folder / "model/config.json").read_text()
 
 
 def test_the_export_is_the_folded_model_checked_and_scored(trained, corpus):

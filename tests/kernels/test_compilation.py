@@ -1,63 +1,72 @@
-"""Every kernel compiles for an H100. That needs no GPU, but a process without the interpreter."""
+"""Every launch compiles, and fits, on each kind of GPU.
 
+That needs no GPU, but a process without the interpreter, in which a launch only compiles.
+"""
+
+import contextlib
 import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+SHARED_KIB = {"A100": (80, 163), "RTX 3090": (86, 99), "H100": (90, 227)}
 
-def compile_all():
+
+def compile_all(capability, shared_bytes):
     import torch
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
 
-    from megaplug.kernels.cross_entropy_triton import cross_entropy_kernel
-    from megaplug.kernels.sampler_triton import pick_kernel, sweep_kernel, tile_shape
+    from megaplug.kernels import head_loss_triton, sampler_triton, tiles
+    from megaplug.kernels.head_loss import LogitRule
 
-    types = {
-        **dict.fromkeys(["x_ptr", "weight_ptr", "logits_ptr"], "*bf16"),
-        **dict.fromkeys(["labels_ptr", "tile_ptr", "token_ptr"], "*i64"),
-        **dict.fromkeys(["batch", "vocab", "row_stride"], "i32"),
-        **dict.fromkeys(["inverse_temperature", "log_min_p"], "fp32"),
-    }
-    shape = {"WIDTH": 2048, **tile_shape(1024, torch.bfloat16)}
-    jobs = {
-        "loss": (cross_entropy_kernel, {"VOCAB": 128_256, "BLOCK": 8192, "GRADIENT": True}),
-        "first sweep": (sweep_kernel, {"FIRST": True, **shape}),
-        "second sweep": (sweep_kernel, {"FIRST": False, **shape}),
-        "pick": (pick_kernel, shape),
-    }
-    results = {}
-    for name, (kernel, constants) in jobs.items():
-        signature = {
-            argument: "constexpr" if argument in constants else types.get(argument, "*fp32")
-            for argument in kernel.arg_names
-        }
-        source = ASTSource(kernel, signature=signature, constexprs=constants)
-        built = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 8})
-        results[name] = {
-            "elf": built.asm["cubin"].startswith(b"\x7fELF"),
-            "sm_90": ".target sm_90" in built.asm["ptx"],
-            "tensor cores": "wgmma" in built.asm["ptx"],
-        }
-    return results
+    target, built = GPUTarget("cuda", capability, 32), []
+    driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
+    triton.runtime.driver.set_active(driver)
+    run = triton.JITFunction.run
+
+    def only_compile(kernel, *args, warmup, **kwargs):
+        result = run(kernel, *args, warmup=True, **kwargs)
+        built.append([kernel.__name__, result.metadata.shared, "mma" in result.asm["ptx"]])
+
+    triton.JITFunction.run = only_compile
+    tiles.limits = lambda _: (100, shared_bytes)
+    torch.Tensor.is_cuda = True
+    torch.cuda.device_of = contextlib.nullcontext
+    weight = torch.empty(50_257, 512, dtype=torch.bfloat16)
+    for batch in (64, 1024):
+        sampler_triton.launch(weight[:batch], weight, torch.rand(batch), 0.8, 0.05)
+    labels, rule = torch.zeros(1024, dtype=torch.int64), LogitRule(2.0, 30.0)
+    head_loss_triton.launch(weight[:1024], weight, weight[:, 0], labels, rule, 1e-4, True)
+    return built
 
 
-def test_kernels_compile_for_sm_90(tmp_path):
+@pytest.mark.parametrize(("capability", "kib"), SHARED_KIB.values(), ids=SHARED_KIB)
+def test_kernels_compile_and_fit(tmp_path, capability, kib):
     pytest.importorskip("triton")
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run(
-        [sys.executable, __file__], env=environment, capture_output=True, text=True
-    )
+    command = [sys.executable, __file__, str(capability), str(kib * 1024)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == {
-        name: {"elf": True, "sm_90": True, "tensor cores": name != "loss"}
-        for name in ("loss", "first sweep", "second sweep", "pick")
-    }
+    built = json.loads(done.stdout)
+    assert len(built) == 2 * 6 + 4
+    for name, shared_bytes, uses_tensor_cores in built:
+        assert shared_bytes <= kib * 1024, name
+        assert uses_tensor_cores == ("sweep" in name or name == "second_draw_kernel"), name
+
+
+def test_an_older_gpu_is_told_once_that_it_gets_the_reference(monkeypatch, caplog):
+    import torch
+
+    from megaplug.kernels.support import serves
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert [serves(torch.device("cuda", 99)) for _ in range(2)] == [False, False]
+    assert caplog.text.count("reference kernels") == 1
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_all()))
+    print(json.dumps(compile_all(*map(int, sys.argv[1:]))))

@@ -8,7 +8,10 @@ def test_kernel_writes_both_orders(device, dtype):
     from megaplug.kernels.rescale_triton import launch
 
     matrix, scales = torch.randn(130, 300, device=device)[:, :270], torch.rand(130, device=device)
-    by_row, by_column = matrix.new_empty(130, 270, dtype=dtype), matrix.new_empty(270, 130, dtype=dtype).T
+    by_row, by_column = (
+        matrix.new_empty(130, 270, dtype=dtype),
+        matrix.new_empty(270, 130, dtype=dtype).T,
+    )
     launch(matrix, scales, by_row, by_column)
     assert torch.equal(by_row, (matrix * scales[:, None]).to(dtype))
     assert torch.equal(by_column, by_row)

@@ -82,7 +82,9 @@ def test_all_options_together_match_autograd(device, dtype):
 
     def ours(hidden, weight, bias, weights):
         options = {"logit_scale": 1.5, "softcap": 4.0, "z_loss": 0.01, "chunk_size": 32}
-        return linear_cross_entropy(hidden, weight, labels, bias=bias, token_weights=weights, **options)
+        return linear_cross_entropy(
+            hidden, weight, labels, bias=bias, token_weights=weights, **options
+        )
 
     def expected(hidden, weight, bias, weights):
         z, targets = 4 * (1.5 * (hidden @ weight.T + bias) / 4).tanh(), labels.to(device)
@@ -148,7 +150,9 @@ def test_the_loss_can_be_captured_in_a_cuda_graph():
         loss = linear_cross_entropy(hidden, weight, labels)
     labels[::2] = -100
     graph.replay()
-    torch.testing.assert_close(loss, plain(hidden.float(), weight.float(), labels), rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        loss, plain(hidden.float(), weight.float(), labels), rtol=1e-4, atol=0
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,24 @@ import torch.distributed as dist
 from megaplug import ChunkLossPlanConfig, attach
 from megaplug.config import OptimConfig
 from megaplug.training.blocks import prepare_blocks
-from megaplug.training.fp8 import convert_to_fp8
 from megaplug.training.loop import train
 from megaplug.training.sharding import shard
 from tests import tiny
+
+
+@pytest.fixture
+def convert_to_fp8():
+    pytest.importorskip("torchao")
+    from megaplug.training.fp8 import convert_to_fp8
+
+    return convert_to_fp8
 
 
 def wide_model():
     return tiny.model(hidden_size=128, intermediate_size=256, initializer_range=0.02)
 
 
-def test_fp8_rounds_training_but_not_evaluation_and_keeps_the_weights():
+def test_fp8_rounds_training_but_not_evaluation_and_keeps_the_weights(convert_to_fp8):
     plain, rounded, batch = wide_model(), wide_model(), tiny.batch([9, 4])
     attach(rounded)
     weights = dict(rounded.named_parameters())
@@ -33,7 +40,7 @@ def test_fp8_rounds_training_but_not_evaluation_and_keeps_the_weights():
 
 
 @pytest.mark.gpu
-def test_compiled_fp8_steps_follow_bf16():
+def test_compiled_fp8_steps_follow_bf16(convert_to_fp8):
     device, losses = torch.device("cuda", 0), []
     batch = {name: value.to(device) for name, value in tiny.batch([61, 20, 45]).items()}
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)

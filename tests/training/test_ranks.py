@@ -75,12 +75,23 @@ def one_step(name, rank=None):
     }
 
 
+def count_gathers(chunk_size):
+    model = tiny.model().train()
+    attach(model, chunk_loss=ChunkLossPlanConfig(chunk_size=chunk_size))
+    for unit in (*model.model.layers, model):
+        fully_shard(unit, reshard_after_forward=True)
+    with torch.profiler.profile() as profile:
+        model(**tiny.batch([17]), use_cache=False).loss.backward()
+    return sum(event.name == "gloo:all_gather" for event in profile.events())
+
+
 def rank_main(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2
     )
-    torch.save({name: one_step(name, rank) for name in CASES}, f"{folder}/{rank}.pt")
+    results = {name: one_step(name, rank) for name in CASES}
+    torch.save(results | {"gathers": [count_gathers(16), count_gathers(2)]}, f"{folder}/{rank}.pt")
     dist.destroy_process_group()
 
 
@@ -89,6 +100,10 @@ def by_rank(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     torch.multiprocessing.start_processes(rank_main, (folder,), nprocs=2)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+def test_eight_chunks_gather_no_more_than_one(by_rank):
+    assert by_rank[0]["gathers"] == [8, 8]  # three blocks and the root, forward and backward
 
 
 @pytest.mark.parametrize("name", CASES)

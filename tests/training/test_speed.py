@@ -1,4 +1,4 @@
-"""Compilation, recomputation, packing and our kernels change how fast a step is, and nothing else."""
+"""Compilation, recomputation, packing and our kernels change a step's speed, and nothing else."""
 
 import functools
 import itertools
@@ -61,7 +61,9 @@ def documents(step):
     return [np.random.default_rng([step, n]).integers(1, tiny.VOCAB, n, np.int32) for n in lengths]
 
 
-def run(model, device, dtype, *, loss=None, fast, packed, recompute=False, steps=4, more=(), kinds=None):
+def run(
+    model, device, dtype, *, loss=None, fast, packed, recompute=False, steps=4, more=(), kinds=None
+):
     torch.manual_seed(0)
     gates = GateSkipConfig(mask_in_training=dtype == torch.float32, budget_warmup_steps=3)
     loss = LossArguments("per_token_loss", **(loss or {}))
@@ -116,6 +118,29 @@ def test_compiled_blocks_keep_their_own_attributes(one_rank):
         for fast in (False, True)
     )
     assert series(fast) == pytest.approx(series(plain), rel=1e-4)
+
+
+def test_a_forgiving_block_trains_though_the_compiler_fails(one_rank, monkeypatch):
+    def broken(*_):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", torch._dynamo.optimize(broken))
+    model, batch = tiny.model(), tiny.batch([5])
+    attach(model)
+    prepare_blocks(model, compile=True, recompute=False, forgiving=True)
+    torch.testing.assert_close(model(**batch).loss, tiny.model()(**batch).loss)
+
+
+def test_recomputation_saves_one_tensor_a_block():
+    def saved_tensors(layers):
+        model, saved = tiny.model(num_hidden_layers=layers), []
+        attach(model, gateskip=GateSkipConfig())
+        prepare_blocks(model, compile=False, recompute=True)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), print):
+            model(**tiny.batch([5]), use_cache=False)
+        return sum(size >= 5 * 64 for size in saved)
+
+    assert saved_tensors(3) - saved_tensors(1) == 2
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ class FeedForward(nn.Module):
         self.activation = ACT2FN[config.hidden_act]
 
     def forward(self, hidden: Tensor, ends: Tensor | None = None, weights: Any = None) -> Tensor:
-        """Stacked experts also take their rows' `ends`, and weigh the rows where they are narrow."""
+        """Stacked experts also take their rows' `ends`, and weigh the narrow inner rows."""
         groups = () if ends is None else (ends,)
         inner = self.activation(self.gate_proj(hidden, *groups)) * self.up_proj(hidden, *groups)
         if weights is not None:

@@ -33,7 +33,9 @@ class Speed(Callback):
 
     def __init__(self, flops_per_token: float, device: torch.device) -> None:
         self._flops_per_token, self._device = flops_per_token, device
-        self._peak = peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+        self._peak = (
+            peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+        )
         self._tokens = self._time_s = 0.0
 
     def on_train_start(self) -> None:

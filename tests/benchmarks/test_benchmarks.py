@@ -1,0 +1,48 @@
+"""The benchmarks' checks and tables. Nothing here looks at a time."""
+
+import json
+
+import pytest
+import torch
+
+from benchmarks import generation, page, shapes, step
+from benchmarks.targets import Target
+from benchmarks.timing import WrongResultError
+
+SMALL = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
+TINY = shapes.Shapes(
+    {"dense": shapes.DENSE | SMALL | HEADS}, rows=2, seq_len=32, warm_up_steps=3, timed_steps=1,
+    prompt_tokens=8, new_tokens=16,
+)  # fmt: skip
+on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would compile")
+
+
+def test_the_page_shows_the_recorded_figures():
+    parts, text = json.loads(page.RESULTS.read_text())["parts"], page.PAGE.read_text()
+    assert page.filled(text, parts) == text
+    assert page.filled(text, {}) != text
+
+
+def test_a_missed_target_is_not_met():
+    assert [Target("", "", 1.2, 1.1, at_most).met for at_most in (True, False)] == [False, True]
+
+
+@on_cpu
+def test_our_trainer_and_the_peer_train_alike_and_other_losses_are_refused(tmp_path):
+    shapes.write_text(TINY, tmp_path)
+    shapes.write_model(TINY, "dense", tmp_path)
+    peer = step.run(step.Peer(), "dense", TINY, tmp_path, [])
+    ours = step.run(step.Ours(), "dense", TINY, tmp_path, peer["losses"])
+    assert ours["losses"] == pytest.approx(peer["losses"], rel=2e-3)
+    with pytest.raises(WrongResultError):
+        step.run(step.Peer(), "dense", TINY, tmp_path, [1.1 * loss for loss in peer["losses"]])
+
+
+@on_cpu
+def test_generation_refuses_tokens_that_the_model_would_not_write(monkeypatch):
+    monkeypatch.setattr(generation, "LEAST_TIME_S", 0)
+    assert "tokens_per_s" in generation.run("megaplug", 2, TINY)
+    monkeypatch.setattr(generation, "continue_tokens", lambda *_: [list(range(16))] * 2)
+    with pytest.raises(WrongResultError):
+        generation.run("megaplug", 2, TINY)

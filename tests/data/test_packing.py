@@ -1,0 +1,27 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megaplug.data.batches import packed_micro_batches
+from megaplug.data.packing import pack
+from megaplug.losses.normalisation import targets_of
+
+
+@given(st.lists(st.integers(2, 16), min_size=1, max_size=40))
+def test_every_row_is_packed_whole_and_at_most_one_pack_is_half_empty(lengths):
+    rows = [np.full(length, number, np.int32) for number, length in enumerate(lengths)]
+    packs = pack(rows, 16)
+    sizes = [sum(map(len, one)) for one in packs]
+    assert sorted(id(row) for one in packs for row in one) == sorted(map(id, rows))
+    assert max(sizes) <= 16
+    assert sum(size <= 8 for size in sizes) <= 1
+
+
+def test_a_packed_batch_marks_its_documents_and_counts_their_targets():
+    packs = [[np.int32([1, 2, 3]), np.int32([4, 5])], [np.int32([6, 7, 8, 9, 10, 11])]]
+    (batch,) = packed_micro_batches(packs, 2, 6, torch.device("cpu"))
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 1, 0], [0, 1, 2, 3, 4, 5]]
+    assert batch["cu_seq_lens_q"].tolist() == [0, 3, 5, 6, 12]
+    assert targets_of(batch)[0].tolist() == [2, 3, -100, 5, -100, -100]
+    assert batch["counted_labels"] == (targets_of(batch) >= 0).sum() == 8
