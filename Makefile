@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # A portable llama.cpp library, without the parts that the export check does not use.
 LLAMA_BUILD := -DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_OPENMP=OFF -DLLAMA_OPENSSL=OFF
 
-.PHONY: train test lint install llama fp8
+.PHONY: train test lint install llama
 
 train: install
 	$(BIN)/python scripts/train.py +experiment=gateskip $(ARGS)
@@ -25,9 +25,6 @@ install: $(VENV)/.installed
 
 llama: install
 	CMAKE_ARGS="$(LLAMA_BUILD)" $(INSTALL) --editable '.[llama]'
-
-fp8: install
-	$(INSTALL) --editable '.[fp8]'
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "megaplug needs Python 3.11 or later: make PYTHON=python3.11")'

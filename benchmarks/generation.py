@@ -23,8 +23,6 @@ def measure(shapes: Shapes) -> Figures:
             try:
                 row[name] = isolated(run, name, batch, shapes)
             except Exception as error:
-                if name.startswith("megaplug"):
-                    raise
                 row[name] = failure(error)
             print("generation", batch, name, row[name], flush=True)
     return rows
@@ -53,9 +51,9 @@ def run(name: str, batch: int, shapes: Shapes) -> Figures:
     began = now_s()
     written = call()
     first_s = now_s() - began
-    _check(model, prompts[-1], ids.new_tensor(written[-1]), new)
     if "compiled" in name:
-        call()  # transformers captures its graph on the second
+        written = call()  # transformers captures its graph on the second
+    _check(model, prompts[-1], ids.new_tensor(written[-1]), new)
     began, calls = now_s(), 0
     while not calls or now_s() - began < LEAST_TIME_S:
         call()

@@ -25,6 +25,7 @@ from megaplug.data.batches import micro_batches, shuffled_steps
 from megaplug.data.corpus import build_corpus
 from megaplug.energy.telemetry import open_sensor
 from megaplug.reporting.reporter import Reporter
+from megaplug.training import fp8
 
 LARGEST_LOSS_GAP = 0.02
 
@@ -41,9 +42,22 @@ class Ours:
     keys: dict[str, Any] = dataclasses.field(default_factory=dict)  # config keys, with dots
     tokens: int = 1  # times the usual batch
     split: bool = True  # into micro-batches of the usual size
+    convert_to_fp8: Callable[[Any], int] = fp8.convert_to_fp8
 
 
-# The first of each is the one whose losses the others must give.
+def _convert_by_torchao(model: Any) -> int:
+    """The same layers, and still our loss."""
+    from torchao.float8 import convert_to_float8_training
+
+    model.forward.options = dataclasses.replace(model.forward.options, fp8=True)
+    convert_to_float8_training(
+        model.model.layers, module_filter_fn=lambda layer, name: fp8.serves(name, layer)
+    )
+    return 0
+
+
+_FP8 = {"train.precision": "fp8", "model.chunkloss_plan.chunk_size": 8192}
+# The first with a given batch is the one whose losses the others must give.
 CONTENDERS: dict[str, dict[str, Peer | Ours]] = {
     "dense": {
         "transformers": Peer(),
@@ -52,7 +66,8 @@ CONTENDERS: dict[str, dict[str, Peer | Ours]] = {
         "megaplug": Ours(),
         "compiled, Liger's loss": Peer(compiled=True, loss=losses.liger),
         "compiled, Cut Cross-Entropy": Peer(compiled=True, loss=losses.cut_cross_entropy),
-        "megaplug, FP8": Ours({"train.precision": "fp8", "model.chunkloss_plan.chunk_size": 8192}),
+        "megaplug, FP8": Ours(_FP8),
+        "megaplug, FP8 by torchao": Ours(_FP8, convert_to_fp8=_convert_by_torchao),
         "megaplug, gates": Ours({"gateskip.enabled": True, "gateskip.mask_in_training": True}),
         "megaplug, packing": Ours({"data.packing": True}),
         "megaplug, recomputation": Ours({"train.recompute": True}),
@@ -70,13 +85,13 @@ CONTENDERS: dict[str, dict[str, Peer | Ours]] = {
 def measure(model: str, shapes: Shapes, folder: Path) -> Figures:
     isolated(write_model, shapes, model, folder)
     rows: Figures = {}
+    expected: dict[int, list[float]] = {}
     for name, contender in CONTENDERS[model].items():
-        expected = next(iter(rows.values()))["losses"] if rows else []
+        tokens = contender.tokens if isinstance(contender, Ours) else 1
         try:
-            rows[name] = isolated(run, contender, model, shapes, folder, expected)
+            rows[name] = isolated(run, contender, model, shapes, folder, expected.get(tokens, []))
+            expected.setdefault(tokens, rows[name]["losses"])
         except Exception as error:
-            if isinstance(contender, Ours) or not rows:
-                raise
             rows[name] = failure(error)
         print(model, name, rows[name], flush=True)
     return rows
@@ -86,17 +101,19 @@ def run(
     contender: Peer | Ours, model: str, shapes: Shapes, folder: Path, expected: list[float]
 ) -> Figures:
     transformers.logging.disable_progress_bar()
+    meter = _Meter(shapes.warm_up_steps, shapes.timed_steps, expected)
     if isinstance(contender, Peer):
-        meter = _Meter(shapes.warm_up_steps, shapes.timed_steps, expected)
         job = job_of(Ours(), model, shapes, folder, meter.steps)
         launch.launch(functools.partial(_run_peer, contender, job, meter), world_size=1)
         return meter.figures
 
-    meter = _Meter(shapes.warm_up_steps, shapes.timed_steps, expected)
-    if contender.tokens > 1:  # its batches are others, so only the untrained loss is the same
-        meter = _Meter(1, max(1, shapes.timed_steps // contender.tokens), expected[:1])
+    if contender.tokens > 1:
+        meter = _Meter(2, max(1, shapes.timed_steps // contender.tokens), expected)
     job = job_of(contender, model, shapes, folder, meter.steps)
-    run_trainer(job, folder, lambda step: meter.note(step["train/ce"], step["train/tokens"], step))
+    with mock.patch("megaplug.app.speed.convert_to_fp8", contender.convert_to_fp8):
+        run_trainer(
+            job, folder, lambda step: meter.note(step["train/ce"], step["train/tokens"], step)
+        )
     return meter.figures
 
 
@@ -153,28 +170,34 @@ class _Meter:
         self.warm_up, self.steps, self._expected = warm_up, warm_up + timed, expected
         self.figures: Figures = {}
         self._losses: list[Any] = []
-        self._tokens = 0
+        self._tokens, self._logged_s = 0, 0.0
         self._sensor = open_sensor(device()) if device().type == "cuda" else None
 
     def note(self, loss: Any, tokens: int, logged: Any = None) -> None:
-        """For each step. The device must have finished those numbered `warm_up` and `steps`."""
+        """For each step. A peer's device must be idle at those numbered `warm_up` and `steps`.
+
+        Ours reports a step when the next is partly done, which would flatter it. So its time is
+        what it `logged`, from the end of one step on the device to the end of the next.
+        """
         self._losses.append(loss)
         self._tokens += tokens
+        self._logged_s += tokens / logged["train/tokens_per_s"] if logged else 0
         if len(self._losses) == self.warm_up:
             losses = self.figures["losses"] = [float(loss) for loss in self._losses]
             pairs = zip(losses, self._expected, strict=False)
             if not all(abs(got / want - 1) < LARGEST_LOSS_GAP for got, want in pairs):
                 raise WrongResultError(f"its losses are {losses}, not {self._expected}")
-            self._tokens, self._start = 0, self._read()
+            self._tokens, self._logged_s, self._start = 0, 0.0, self._read()
         elif len(self._losses) == self.steps:
-            time_s, joules = (
+            wall_s, joules = (
                 end - start for end, start in zip(self._read(), self._start, strict=True)
             )
+            time_s = self._logged_s or wall_s
             self.figures["tokens_per_s"] = self._tokens / time_s
             self.figures["step_ms"] = 1000 * time_s / (self.steps - self.warm_up)
             if self._sensor is not None:
                 self.figures["bytes"] = torch.cuda.max_memory_allocated()
-                self.figures["joules_per_token"] = joules / self._tokens
+                self.figures["joules_per_token"] = joules / wall_s * time_s / self._tokens
             if logged and "train/mfu" in logged:
                 per_token = logged["train/mfu"] / logged["train/tokens_per_s"]
                 self.figures["mfu"] = per_token * self.figures["tokens_per_s"]

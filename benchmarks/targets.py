@@ -1,5 +1,6 @@
 """What each figure must reach, as a ratio to what was measured beside it."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ def _loss(rows: Figures) -> Iterator[Target]:
 
 def _dense(rows: Figures) -> Iterator[Target]:
     peers = (row for name, row in rows.items() if "megaplug" not in name and "failed" not in row)
-    best = max(peers, key=lambda row: row["tokens_per_s"])
+    best = max(peers, key=lambda row: row["tokens_per_s"], default={})
     ours, fp8, stock = rows["megaplug"], rows["megaplug, FP8"], rows["transformers"]
     for work, against, one, other, key, bound in (
         ("bf16", "x the best peer's tokens/s", ours, best, "tokens_per_s", 1.03),
@@ -53,7 +54,7 @@ def _dense(rows: Figures) -> Iterator[Target]:
         ("FP8", "x the best bf16 peer's tokens/s", fp8, best, "tokens_per_s", 1.25),
         ("FP8", "x transformers' joules a token", fp8, stock, "joules_per_token", 0.6),
     ):
-        yield Target(f"Dense step, {work}", against, one[key] / other[key], bound, bound < 1)
+        yield Target(f"Dense step, {work}", against, _ratio(one, other, key), bound, bound < 1)
 
 
 def _fp8(rows: Figures) -> Iterator[Target]:
@@ -71,13 +72,17 @@ def _generation(rows: Figures) -> Iterator[Target]:
         work = f"Generation, B = {batch}"
         yield from _ahead(work, row, "megaplug", {"transformers": 2})
         yield from _ahead(
-            f"{work}, compiled", row, "megaplug, compiled", {"compiled, static cache": 1}
+            f"{work}, `generate.compile`", row, "megaplug, compiled", {"compiled, static cache": 1}
         )
 
 
 def _ahead(work: str, rows: Figures, ours: str, bounds: dict[str, float]) -> Iterator[Target]:
     for peer, bound in bounds.items():
-        if "failed" not in rows[peer]:
-            ratio = rows[ours]["tokens_per_s"] / rows[peer]["tokens_per_s"]
-            whose = "transformers'" if peer == "transformers" else "compiled transformers'"
-            yield Target(work, f"x {whose} tokens/s", ratio, bound, False)
+        whose = "transformers'" if peer == "transformers" else "compiled transformers'"
+        ratio = _ratio(rows[ours], rows[peer], "tokens_per_s")
+        yield Target(work, f"x {whose} tokens/s", ratio, bound, False)
+
+
+def _ratio(one: Figures, other: Figures, key: str) -> float:
+    """NaN, which meets no target, if either has failed."""
+    return float(one.get(key, math.nan) / other.get(key, math.nan))

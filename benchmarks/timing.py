@@ -75,7 +75,9 @@ def extra_bytes(call: Callable[[], Any]) -> int | None:
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls it in a new process. Peers patch transformers, and all leave memory and caches."""
     with _lock:
-        while len(_waiting) <= (os.cpu_count() or 1) // 6:  # spare cores import torch ahead of time
+        while len(_waiting) <= min(
+            2, (os.cpu_count() or 1) // 6
+        ):  # spare cores import torch ahead of time
             _waiting.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
             _waiting[-1].submit(exec, "import megaplug.app.train, torch._inductor.compile_fx")
         pool = _waiting.popleft()
@@ -84,5 +86,5 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def failure(error: Exception) -> Figures:
-    """The row of a peer that did not run, or did not pass its check."""
-    return {"failed": f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"}
+    """The row of a contender that did not run, or did not pass its check."""
+    return {"failed": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"}

@@ -46,9 +46,9 @@ class Attachment:
 
         Call it once a step on every rank, after the last backward pass.
         """
-        return self._queue_end_step()[1]()
+        return self.queue_end_step()[1]()
 
-    def _queue_end_step(self) -> tuple[Tensor, Callable[[], dict[str, float]]]:
+    def queue_end_step(self) -> tuple[Tensor, Callable[[], dict[str, float]]]:
         """`end_step` without the wait: whether to apply the step, and its figures' reader."""
         self.steps_done += 1
         if self.gates is not None:

@@ -42,12 +42,8 @@ class Objective:
         self.head = find_head(model, plan.apply_module) if plan else None
         rule = None if self.head is None else find_rule(model, self.head)
         self.options = LossOptions(rule or LogitRule(), loss.z_loss_coef)
-        if loss.loss_type == "raw" and not has_plain_loss(model):
-            raise UnsupportedModelError(
-                f"The loss of {type(model).__name__} is more than the next tokens' cross-entropy, "
-                "and loss_type=raw would not reproduce it. Set model.loss_cfg.loss_type=default to "
-                "train without the rest, and z_loss_coef if that is a z-loss."
-            )
+        if loss.loss_type == "raw":
+            _require_plain_loss(model)
         self.gates: Gates | None = None
         self.balancer: Balancer | None = None
         self.step: normalisation.StepSize | None = None
@@ -162,6 +158,21 @@ class Objective:
                 "Pass gradient_checkpointing_kwargs={'use_reentrant': False}."
             )
         return balance.float()
+
+
+def _require_plain_loss(model: Any) -> None:
+    plain, name = has_plain_loss(model), type(model).__name__
+    if plain is None:
+        log.warning(
+            "The loss is the next tokens' cross-entropy. %s's own may differ: it cannot be tried.",
+            name,
+        )
+    elif not plain:
+        raise UnsupportedModelError(
+            f"The loss of {name} is not the next tokens' cross-entropy alone, and loss_type=raw "
+            "would not reproduce it. Set model.loss_cfg.loss_type=default to train on that, and "
+            "z_loss_coef if the rest is a z-loss."
+        )
 
 
 def _router_coefficient(config: Any, routers: list[Router], loss: LossArguments) -> float:

@@ -1,6 +1,5 @@
 """Which of the ways to a faster step a job gets, and what they ask of its model and machine."""
 
-import importlib.util
 import logging
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,9 +7,13 @@ from typing import Any
 import torch
 
 from megaplug.app.setting import Setting
-from megaplug.errors import ConfigError
+from megaplug.data.batches import packed_micro_batches
+from megaplug.errors import ConfigError, UnsupportedModelError
+from megaplug.kernels.support import serves
 from megaplug.models import backends
+from megaplug.models.modes import evaluating
 from megaplug.training.blocks import prepare_blocks
+from megaplug.training.fp8 import convert_to_fp8
 
 log = logging.getLogger(__name__)
 
@@ -28,32 +31,37 @@ def compiles(setting: Setting, device: torch.device) -> bool:
 
 def check(setting: Setting, skeleton: Any, device: torch.device) -> None:
     job = setting.job
-    if job.data.packing and not backends.mixes_by_attention_alone(skeleton):
-        raise ConfigError(
-            f"data.packing cannot be true: {type(skeleton).__name__} cannot be made to keep the "
-            "documents of a row apart."
-        )
-    if job.data.packing and setting.attention == "native-sparse":
-        raise ConfigError(
-            "data.packing cannot be true with model.attn_implementation=native-sparse."
-        )
-    if job.train.precision != "fp8":
-        return
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
+    if job.data.packing:
+        _check_packing(setting, skeleton)
+    has_fp8 = serves(device) and torch.cuda.get_device_capability(device) >= FP8_CAPABILITY
+    if job.train.precision == "fp8" and not has_fp8:
         raise ConfigError(
             "train.precision cannot be 'fp8' here: it needs an NVIDIA GPU from Ada or Hopper on. "
             "Allowed: auto, bf16 or fp32."
         )
-    if importlib.util.find_spec("torchao") is None:
-        raise ConfigError("train.precision=fp8 needs torchao. Run `make fp8`, or install it.")
+
+
+def _check_packing(setting: Setting, skeleton: Any) -> None:
+    if setting.attention == "native-sparse" or not backends.mixes_by_attention_alone(skeleton):
+        raise ConfigError(
+            f"data.packing cannot be true: {type(skeleton).__name__} with {setting.attention} "
+            "attention cannot be made to keep the documents of a row apart."
+        )
+    (batch,) = packed_micro_batches([[]], 1, 2, skeleton.device)
+    inputs = {name: value for name, value in batch.items() if "labels" not in name}
+    try:
+        with evaluating(skeleton), backends.using(skeleton, backends.PACKED):
+            skeleton(**inputs, use_cache=False)
+    except UnsupportedModelError:
+        raise
+    except Exception as error:  # not all models run without weights, and the first step checks too
+        log.debug("Packing was not rehearsed to the end: %s", error)
 
 
 def prepare(setting: Setting, model: Any, device: torch.device) -> None:
     """Changes an attached model that is not yet sharded."""
     train = setting.job.train
     if train.precision == "fp8":
-        from megaplug.training.fp8 import convert_to_fp8
-
         log.info("%d linear layers of the blocks run in FP8.", convert_to_fp8(model))
     if compile := compiles(setting, device):
         log.info("The first step compiles the blocks, which train.compile=false leaves out.")
@@ -62,5 +70,7 @@ def prepare(setting: Setting, model: Any, device: torch.device) -> None:
 
 def kernels(setting: Setting, model: Any) -> AbstractContextManager[None]:
     """Our attention stands in for sdpa, and for any other kernel when rows are packed."""
+    if setting.job.data.packing:
+        return backends.using(model, backends.PACKED)
     like_sdpa = setting.attention == "sdpa" and backends.mixes_by_attention_alone(model)
-    return backends.using(model, backends.ROWS if like_sdpa or setting.job.data.packing else None)
+    return backends.using(model, backends.ROWS if like_sdpa else None)

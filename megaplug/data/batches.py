@@ -43,7 +43,7 @@ def micro_batches(rows: Sequence[Row], size: int, device: torch.device) -> list[
 def packed_micro_batches(
     packs: Sequence[Pack], size: int, seq_len: int, device: torch.device
 ) -> list[Batch]:
-    """The same for packs. Only `backends.ROWS` attention keeps their documents apart."""
+    """The same for packs. Only `backends.PACKED` attention keeps their documents apart."""
     batches = []
     for share in _shares(packs, size):
         # A row's padding is one more document.

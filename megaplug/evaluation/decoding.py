@@ -6,14 +6,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, StaticLayer
 
+from megaplug.errors import UnsupportedModelError
 from megaplug.models import backends
 from megaplug.models.compiling import compiled
+from megaplug.models.modes import overriding
 from megaplug.models.structure import cache_argument, cache_in, find_blocks
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,11 @@ def decode(
     compile: bool,
 ) -> list[list[int]]:
     """Each prompt's new tokens, before its first `end`. `uniforms` is (most new tokens, batch)."""
-    static = backends.mixes_by_attention_alone(model)
-    replaces = static and model.config._attn_implementation != "eager"
+    attention = model.config._attn_implementation
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    like_sdpa = attention == "sdpa" or (attention.startswith("flash") and not capped)
+    static = backends.mixes_by_attention_alone(model) and (like_sdpa or attention == "eager")
+    replaces = static and like_sdpa
     on_gpu = model.device.type == "cuda"
     with ExitStack() as stack:
         stack.enter_context(backends.using(model, backends.DECODING if replaces else None))
@@ -44,6 +48,10 @@ def decode(
             stack.enter_context(_side_stream(model.device))
         state = _State(model, stepper, prompts, uniforms, -1 if end is None else end, static)
         state.step()
+        if static and len(state.cache.layers) != state.layers:
+            raise UnsupportedModelError(
+                "This model adds layers to its cache, so it cannot generate."
+            )
         if compile and static:
             stack.enter_context(_compiled_blocks(model, state.cache))
 
@@ -86,8 +94,10 @@ class _State:
         # Places not yet written count as real. The causal mask hides them.
         self._mask, self._positions = (places >= 0).long(), places[:, :longest].clamp(min=0)
         self._uniforms, self._static = uniforms.to(model.device), static
-        layers = model.config.num_hidden_layers if static else 0
-        self.cache = Cache(layers=[StaticLayer(room) for _ in range(layers)]) if static else None
+        self.layers = layers = model.config.get_text_config().num_hidden_layers if static else 0
+        self.cache: Any = (
+            Cache(layers=[StaticLayer(room) for _ in range(layers)]) if static else None
+        )
         self.written = torch.zeros_like(self._uniforms, dtype=torch.int64)
         self.count = self._tokens.new_zeros(1)
         self.ended = self._tokens.new_zeros(len(prompts), dtype=torch.bool)
@@ -130,7 +140,7 @@ def _compiled_blocks(model: Any, cache: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for block, layer in zip(find_blocks(model)[1], cache.layers, strict=True):
             forward = functools.partial(run, compiled(block.forward), layer)
-            stack.enter_context(mock.patch.object(block, "forward", forward))
+            stack.enter_context(overriding(block, "forward", forward))
         yield
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megaplug.kernels.rescale import rescaled, rescaled_twice
+from megaplug.kernels.rescale import fp8_unit, rescaled, rescaled_twice
 
 
 class Products:
@@ -70,6 +70,5 @@ def product(left: Tensor, right: Tensor, wide: torch.dtype) -> Tensor:
 
 def _as_right_operand(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The matrix in e4m3, stored column by column, and the size of its unit."""
-    low, high = matrix.aminmax()
-    unit = torch.maximum(-low, high).float().clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
+    unit = fp8_unit(matrix, torch.float8_e4m3fn)
     return rescaled(matrix, 1 / unit, torch.float8_e4m3fn, by_column=True), unit

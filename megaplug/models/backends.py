@@ -1,6 +1,6 @@
-"""Attention and expert kernels, handed to a model through transformers' own interfaces.
+"""Attention kernels, handed to a model through transformers' own interfaces.
 
-They compute what `sdpa` and `grouped_mm` do. Knowing how our batches are laid out, they need not
+They compute what `sdpa` does. Knowing how our batches are laid out, they need not
 look at a mask, which would make the host wait for the device.
 """
 
@@ -14,15 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from megaplug.models.experts import grouped_linear, mix
+from megaplug.errors import UnsupportedModelError
+from megaplug.models.expert_backend import EXPERTS
 
-ROWS = "megaplug_rows"  # for rows padded on the right, packed or not, without a cache
+ROWS = "megaplug_rows"  # for rows padded on the right, without a cache
+PACKED = "megaplug_packed"  # the same, with the bounds of their documents
 DECODING = "megaplug_decoding"
-EXPERTS = "megaplug"
 _SHARED_HEADS = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
@@ -32,7 +32,7 @@ _varlen: Any = varlen_attn  # its keywords vary by release
 
 def mixes_by_attention_alone(model: Any) -> bool:
     """Whether tokens meet only in attention, and its kernel is ours to choose."""
-    kinds = set(getattr(model.config, "layer_types", None) or ())
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     return (
         getattr(model, "_supports_attention_backend", False)
         and model._supports_sdpa
@@ -44,11 +44,11 @@ def mixes_by_attention_alone(model: Any) -> bool:
 
 @contextmanager
 def using(model: Any, attention: str | None) -> Iterator[None]:
-    """Our experts in place of `grouped_mm`, and `attention` if one is named."""
+    """Our experts in place of transformers' default, and `attention` if one is named."""
     config = model.config
     before = config._attn_implementation, config._experts_implementation
     config._attn_implementation = attention or before[0]
-    config._experts_implementation = EXPERTS if before[1] == "grouped_mm" else before[1]
+    config._experts_implementation = EXPERTS if before[1] in ("auto", "grouped_mm") else before[1]
     try:
         yield
     finally:
@@ -62,36 +62,45 @@ def _rows_mask(**arguments: Any) -> Tensor | None:
         window is None or arguments["kv_length"] < window
     ):
         return None
-    mask: Tensor | None = sdpa_mask(**arguments | {"allow_is_causal_skip": False})
+    mask: Tensor | None = sdpa_mask(
+        **arguments | {"allow_is_causal_skip": False, "attention_mask": None}
+    )
     return mask
 
 
-def _rows_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any
+def _packed_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> Any:
     """(batch, heads, seq, size) each. `cu_seq_lens_q` bounds the documents, rows end to end."""
-    if (bounds := kwargs.get("cu_seq_lens_q")) is not None:
-        batch, _, length, size = query.shape
-        plain = mask is None and not kwargs.get("dropout") and kwargs.get("position_bias") is None
-        fits = size == value.shape[-1] <= _VARLEN_HEAD_LIMIT and size % 8 == 0
-        if plain and fits and query.is_cuda and query.dtype == torch.bfloat16:
-            in_line = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
-            settings = {"scale": kwargs.get("scaling"), "window_size": (-1, 0), **_SHARED_HEADS}
-            mixed = _varlen(*in_line, bounds, bounds, length, length, **settings)
-            return mixed.unflatten(0, (batch, length)), None
-        places = torch.arange(batch * length, device=query.device, dtype=bounds.dtype)
-        documents = torch.searchsorted(bounds, places, right=True).view(batch, 1, length)
-        together = (documents[..., None] == documents[..., None, :]).tril()
-        mask = together if mask is None else mask & together
-    return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    bounds, mask = kwargs.get("cu_seq_lens_q"), attention_mask
+    if bounds is None or any(kwargs.get(name) is not None for name in ("softcap", "s_aux")):
+        reason = "is not told where documents end" if bounds is None else "has a cap or a sink"
+        raise UnsupportedModelError(
+            f"data.packing cannot be true: this model's attention {reason}."
+        )
+    batch, _, length, size = query.shape
+    plain = mask is None and not kwargs.get("dropout") and kwargs.get("position_bias") is None
+    fits = size == value.shape[-1] <= _VARLEN_HEAD_LIMIT and size % 8 == 0
+    if plain and fits and query.dtype == torch.bfloat16 and query.is_cuda:
+        in_line = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
+        settings = {"scale": kwargs.get("scaling"), "window_size": (-1, 0), **_SHARED_HEADS}
+        mixed = _varlen(*in_line, bounds, bounds, length, length, **settings)
+        return mixed.unflatten(0, (batch, length)), None
+
+    places = torch.arange(batch * length, device=query.device, dtype=bounds.dtype)
+    documents = torch.searchsorted(bounds, places, right=True).view(batch, 1, length)
+    together = (documents[..., None] == documents[..., None, :]).tril()
+    if mask is not None:
+        together = torch.where(together, mask, False if mask.dtype == torch.bool else -torch.inf)
+    return sdpa_attention_forward(module, query, key, value, together, **kwargs)
 
 
 def _decoding_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> Any:
     """One token's heads that share their keys go in as one short sequence. With a mask,
     transformers would copy the whole cache for each of them."""
-    batch, heads, length, size = query.shape
+    (batch, heads, length, size), mask = query.shape, attention_mask
     if length > 1 or mask is None or mask.shape[1] > 1 or kwargs.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     grouped = query.reshape(batch, key.shape[1], -1, size)
@@ -99,22 +108,9 @@ def _decoding_attention(
     return mixed.reshape(batch, 1, heads, -1), None
 
 
-def _experts(module: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Any:
-    if module.has_bias or not module.has_gate or getattr(module, "has_post_expert_norm", False):
-        return grouped_mm_experts_forward(module, tokens, chosen, weights)
-    up, down = module.gate_up_proj, module.down_proj
-    if module.is_transposed:
-        up, down = up.mT, down.mT
-
-    def run(rows: Tensor, ends: Tensor, row_weights: Tensor) -> Tensor:
-        inner = module._apply_gate(grouped_linear(rows, up, ends))
-        return grouped_linear(inner * row_weights.to(inner.dtype), down, ends)
-
-    return mix(tokens, weights, chosen, len(up), run).to(tokens.dtype)
-
-
-AttentionInterface.register(ROWS, _rows_attention)
+AttentionInterface.register(PACKED, _packed_attention)
+AttentionMaskInterface.register(PACKED, _rows_mask)
+AttentionInterface.register(ROWS, sdpa_attention_forward)
 AttentionMaskInterface.register(ROWS, _rows_mask)
 AttentionInterface.register(DECODING, _decoding_attention)
 AttentionMaskInterface.register(DECODING, sdpa_mask)
-ExpertsInterface.register(EXPERTS, _experts)

@@ -12,7 +12,7 @@ def training_flops(model: Any, document_tokens: float) -> float:
 
     A weight costs 6 FLOPs, or 4 if frozen. Of stacked experts only the chosen count.
     """
-    config, blocks = model.config, find_blocks(model)[1]
+    config, blocks = model.config.get_text_config(), find_blocks(model)[1]
     head = model.get_output_embeddings()
     matrices = [*blocks.named_parameters(), *(head or nn.Module()).named_parameters()]
     flops = 0.0
@@ -23,7 +23,8 @@ def training_flops(model: Any, document_tokens: float) -> float:
             used *= getattr(config, key, len(weight)) / len(weight)
         flops += used * (6 if weight.requires_grad else 4)
 
-    if heads := getattr(config, "num_attention_heads", 0):
-        size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        flops += 6 * len(blocks) * heads * size * document_tokens
+    heads = getattr(config, "num_attention_heads", 0)
+    for block in blocks if heads else ():
+        sizes = (part.head_dim for part in block.modules() if hasattr(part, "head_dim"))
+        flops += 6 * heads * next(sizes, config.hidden_size // heads) * document_tokens
     return flops

@@ -9,13 +9,13 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from megaplug.errors import ConfigError, UnsupportedModelError
 from megaplug.kernels.head_loss import LogitRule
+from megaplug.models.modes import overriding
 from megaplug.models.structure import find_blocks
 
 _ADVICE = "Set model.enable_chunk_loss=false to use the model's own logits."
@@ -79,16 +79,16 @@ def find_rule(model: Any, head: nn.Linear) -> LogitRule | None:
     raise UnsupportedModelError(_CHANGED)
 
 
-def has_plain_loss(model: Any) -> bool:
-    """False if the model's own loss is seen to be more than the next tokens' cross-entropy."""
+def has_plain_loss(model: Any) -> bool | None:
+    """Whether the model's own loss is the next tokens' cross-entropy. None if unknown."""
     if not isinstance(head := model.get_output_embeddings(), nn.Linear):
-        return True
+        return None
     draws = torch.Generator().manual_seed(0)
     logits = 3 * torch.randn((1, 4, head.out_features), generator=draws, **_ON_CPU) + 10
     labels = torch.arange(4, device="cpu")[None] % head.out_features
     output = _trial(model, head, logits, labels=labels)
     if output is None or output.loss is None or output.logits is None:
-        return True
+        return None
     plain = nn.functional.cross_entropy(output.logits[0, :-1].float().cpu(), labels[0, 1:])
     return bool(torch.isclose(output.loss.float().cpu(), plain, rtol=1e-5))
 
@@ -112,13 +112,20 @@ def _trial(model: Any, head: nn.Linear, logits: Tensor, **inputs: Tensor) -> Any
     try:
         with (
             # This stands in for the whole call, so the decoder's hooks do not run either.
-            mock.patch.object(find_blocks(model)[0], "_compiled_call_impl", return_value=decoded),
+            overriding(_decoder(model), "_compiled_call_impl", lambda *_, **__: decoded),
             _standing_in(head, logits) as states,
         ):
             output = type(model).forward(model, input_ids=ids, **inputs)
         return output if states and hasattr(output, "logits") else None
     except Exception:  # whatever it raises, the model needs more of its decoder than the states
         return None
+
+
+def _decoder(model: Any) -> Any:
+    try:
+        return find_blocks(model)[0]
+    except UnsupportedModelError:
+        return model.get_decoder()
 
 
 @contextmanager

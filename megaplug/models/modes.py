@@ -1,7 +1,8 @@
-"""Switches a model to inference for a while."""
+"""Changes a model for a while."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,3 +22,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # with no backward, nothing else would
+
+
+@contextmanager
+def overriding(module: nn.Module, method: str, stand_in: Any) -> Iterator[None]:
+    """Replaces a method on this one module."""
+    own = vars(module)
+    before = {method: own[method]} if method in own else {}
+    own[method] = stand_in
+    try:
+        yield
+    finally:
+        del own[method]
+        own.update(before)

@@ -21,7 +21,11 @@ def prepare_blocks(model: Any, *, compile: bool, recompute: bool, forgiving: boo
         if (balancer := model.forward.balancer) is not None:
             balancer.hand_over_logits(model)
     lean = not model.forward.options.fp8  # FP8 already saves its inputs at half the size
-    for block in find_blocks(model)[1] if compile or recompute else ():
+    decoder, blocks = find_blocks(model)
+    for name, norm in decoder.named_children():
+        if compile and "norm" in name:
+            norm.forward = _by_mode(compiled(norm.forward, lean, forgiving), norm.forward)
+    for block in blocks if compile or recompute else ():
         training = compiled(block.forward, lean, forgiving) if compile else block.forward
         if recompute:
             training = functools.partial(checkpoint, training, use_reentrant=False)

@@ -115,7 +115,7 @@ def _queue_steps(
         attachment.begin_step(micro_batches)
         for batch in micro_batches:
             model(**batch, use_cache=False).loss.backward()
-        sound, metrics = attachment._queue_end_step()
+        sound, metrics = attachment.queue_end_step()
         norm = gradient_norm(model)
         update(optimizer, norm, config.max_grad_norm, skip=~(sound & norm.isfinite()))
 

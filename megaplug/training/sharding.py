@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
 
 from megaplug import ranks
 from megaplug.gateskip.gates import gates_of
@@ -32,3 +33,25 @@ def shard(model: Any, device: torch.device, dtype: torch.dtype) -> None:
     for block in find_blocks(model)[1]:
         unit(block, reshard_after_forward=mesh.size() > 1)
     unit(model, reshard_after_forward=False)
+    if mesh.size() == 1:
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.set_custom_reduce_scatter(_LoneReduction())
+
+
+class _LoneReduction(DefaultReduceScatter):
+    """On one rank FSDP reduces by copying its input buffer to its output buffer. It asks for them
+    in that order, and given the same one twice it copies nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._input: torch.Tensor | None = None
+
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        if (buffer := self._input) is None:
+            self._input = super().allocate(size, dtype=dtype, device=device)
+            return self._input
+        self._input = None
+        if buffer.is_cuda:  # the output is used on another stream than the input was made on
+            buffer.record_stream(torch.cuda.current_stream(device))
+        return buffer

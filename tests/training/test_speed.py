@@ -79,7 +79,7 @@ def run(
     logged, callbacks = [], [GateStatistics(handle.gates), *more]
     arguments = (model, handle, batches, steps, OptimConfig(lr=1e-3), callbacks, logged.append)
     if fast or packed:
-        with backends.using(model, backends.ROWS):
+        with backends.using(model, backends.PACKED if packed else backends.ROWS):
             train(*arguments)
     else:
         train(*arguments)
@@ -104,7 +104,9 @@ def test_compiled_packed_steps_are_the_plain_ones_from_one_graph_a_kind_of_block
 
     assert series(fast) == pytest.approx(series(plain), rel=1e-4 if exact else 5e-2)
     assert not counters["graph_break"]
-    assert counters["stats"]["unique_graphs"] == (2 if kind == "mova" else 1)
+    assert counters["stats"]["unique_graphs"] == 1 + (
+        2 if kind == "mova" else 1
+    )  # and the last norm
 
 
 def test_compiled_blocks_keep_their_own_attributes(one_rank):
@@ -124,7 +126,7 @@ def test_a_forgiving_block_trains_though_the_compiler_fails(one_rank, monkeypatc
     def broken(*_):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(torch, "compile", torch._dynamo.optimize(broken))
+    monkeypatch.setattr(torch, "compile", lambda f, **_: torch._dynamo.optimize(broken)(f))
     model, batch = tiny.model(), tiny.batch([5])
     attach(model)
     prepare_blocks(model, compile=True, recompute=False, forgiving=True)

@@ -27,6 +27,7 @@ class Attention(nn.Module):
         self.config, self.layer_idx = config, layer_idx
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.num_key_value_groups = heads // kv_heads
+        self.head_dim = config.head_dim
 
         hidden, bias = config.hidden_size, config.attention_bias
         width, kv_width = heads * config.head_dim, kv_heads * config.head_dim
