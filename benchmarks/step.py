@@ -51,7 +51,7 @@ def _convert_by_torchao(model: Any) -> int:
 
     model.forward.options = dataclasses.replace(model.forward.options, fp8=True)
     convert_to_float8_training(
-        model.model.layers, module_filter_fn=lambda layer, name: fp8.serves(name, layer)
+        model.model.layers[:-1], module_filter_fn=lambda layer, name: fp8.serves(name, layer)
     )
     return 0
 

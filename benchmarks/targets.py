@@ -46,7 +46,7 @@ def _loss(rows: Figures) -> Iterator[Target]:
 
 def _dense(rows: Figures) -> Iterator[Target]:
     peers = (row for name, row in rows.items() if "megaplug" not in name and "failed" not in row)
-    best = max(peers, key=lambda row: row["tokens_per_s"], default={})
+    best: Figures = max(peers, key=lambda row: row["tokens_per_s"], default={})
     ours, fp8, stock = rows["megaplug"], rows["megaplug, FP8"], rows["transformers"]
     for work, against, one, other, key, bound in (
         ("bf16", "x the best peer's tokens/s", ours, best, "tokens_per_s", 1.03),

@@ -18,6 +18,7 @@ from megaplug.kernels.head_loss import LogitRule
 from megaplug.losses import normalisation
 from megaplug.losses.chunked import LossOptions, count_targets, weighted_cross_entropy
 from megaplug.models.head import find_head, find_rule, has_plain_loss, run_to_head
+from megaplug.models.positions import keep_documents_apart
 from megaplug.models.routers import Router, find_routers
 from megaplug.models.structure import named_arguments
 from megaplug.transfers import Staged
@@ -60,9 +61,9 @@ class Objective:
         del inputs["labels"]
         inputs.pop("shift_labels", None)
         # Our batches bring their count. Another's is on the host long before the head needs it.
-        count = (
-            inputs.pop("counted_labels") if "counted_labels" in inputs else count_targets(targets)
-        )
+        if (count := inputs.pop("counted_labels", None)) is None:
+            count = count_targets(targets)
+            keep_documents_apart(inputs)
         as_tuple = inputs.pop("return_dict", None) is False
         items = inputs.pop("num_items_in_batch", None)
         if self.router_coef and not self.per_router:

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
 from megaplug.config.model import LOSS_TYPES
-from megaplug.errors import ConfigError, ModelError, UnsupportedModelError
+from megaplug.errors import ConfigError, DataError, ModelError, UnsupportedModelError
 from tests import tiny
 
 CHUNKS = ChunkLossPlanConfig(chunk_size=5)
@@ -100,8 +100,11 @@ def test_packed_documents_give_the_loss_of_separate_ones():
     ids = apart["input_ids"][apart["attention_mask"].bool()][None]
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
     attach(model, gateskip=GateSkipConfig(), chunk_loss=CHUNKS).gates.threshold.fill_(3)
-    packed = model(ids, labels=ids, position_ids=positions, use_cache=False)
-    torch.testing.assert_close(packed.loss, model(**apart).loss)
+    for more in ({"use_cache": False}, {}, {"attention_mask": torch.ones_like(ids)}):
+        packed = model(ids, labels=ids, position_ids=positions, **more)
+        torch.testing.assert_close(packed.loss, model(**apart).loss)
+    with pytest.raises(DataError, match="Leave the mask out"):
+        model(ids, labels=ids, position_ids=positions, attention_mask=positions < 4)
 
 
 def test_num_items_in_batch_means_what_it_does_to_transformers():

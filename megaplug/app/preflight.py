@@ -99,7 +99,7 @@ def _announce(plan: Plan, skeleton: Any) -> None:
     )
     if plan.packs:
         full = sum(map(len, plan.train_rows)) / (len(plan.packs) * job.data.seq_len)
-        log.info("Packed into %s rows, %.1f%% full.", f"{len(plan.packs):,}", 100 * full)
+        log.info("Packed rows: %s, %.1f%% full.", f"{len(plan.packs):,}", 100 * full)
     if device.type == "cpu" and steps * rows * job.data.seq_len < DEMONSTRATION_TOKENS:
         log.info("So short a run is a demonstration: every stage is real, but expect a poor model.")
     gateskip = job.gateskip

@@ -42,6 +42,11 @@ def check(setting: Setting, skeleton: Any, device: torch.device) -> None:
 
 
 def _check_packing(setting: Setting, skeleton: Any) -> None:
+    if setting.job.model.loss_cfg.loss_type == "per_sample_loss":
+        raise ConfigError(
+            "data.packing cannot be true with loss_type=per_sample_loss, which would take a whole "
+            "packed row for one sample."
+        )
     if setting.attention == "native-sparse" or not backends.mixes_by_attention_alone(skeleton):
         raise ConfigError(
             f"data.packing cannot be true: {type(skeleton).__name__} with {setting.attention} "
@@ -63,8 +68,12 @@ def prepare(setting: Setting, model: Any, device: torch.device) -> None:
     train = setting.job.train
     if train.precision == "fp8":
         log.info("%d linear layers of the blocks run in FP8.", convert_to_fp8(model))
-    if compile := compiles(setting, device):
-        log.info("The first step compiles the blocks, which train.compile=false leaves out.")
+    compile = compiles(setting, device)
+    if compile and model.forward.routers and setting.dtype != torch.bfloat16:
+        log.warning("The blocks are not compiled: experts compile in bf16 only.")
+        compile = False
+    if compile:
+        log.info("The first step is slow, because it compiles. train.compile=false turns that off.")
     prepare_blocks(model, compile=compile, recompute=train.recompute, forgiving=not train.compile)
 
 

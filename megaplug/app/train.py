@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 
 from megaplug import model_folder, ranks
 from megaplug.app import saved_model, speed
@@ -97,6 +98,10 @@ def _train_and_save(plan: Plan, device: torch.device, report: Callable[[Metrics]
             f"The GPU is out of memory. Lower train.micro_batch_size (now {setting.rows_at_once}) "
             "or data.seq_len, set model.enable_chunk_loss=true or train.recompute=true, "
             "or use more GPUs."
+        ) from None
+    except BackendCompilerFailed as error:
+        raise TrainingError(
+            f"The blocks could not be compiled. Set train.compile=false. {error.inner_exception}"
         ) from None
 
     if gates is not None:

@@ -20,8 +20,10 @@ class LogitRule:
 
     def __post_init__(self) -> None:
         for name, value in (("logit_scale", self.scale), ("softcap", self.softcap)):
-            if value is not None and not 0 < value < math.inf:
-                raise ValueError(f"{name} must be finite and above 0, not {value}")
+            if value is None and name == "softcap":
+                continue
+            if not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a finite number above 0, not {value}")
 
     def __call__(self, logits: Tensor) -> Tensor:
         scaled = logits * self.scale

@@ -24,8 +24,8 @@ def rescaled_twice(matrix: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[
 
 def fp8_unit(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """What 1 stands for in `dtype` when the matrix's largest value just fits."""
-    if torch.compiler.is_compiling():  # which fuses this into whatever computes the matrix
-        largest = matrix.abs().max()
+    if torch.compiler.is_compiling():  # by rows, this fuses into whatever computes the matrix
+        largest = matrix.abs().amax(1).max()
     else:
         largest = torch.linalg.vector_norm(matrix, torch.inf)
     unit: Tensor = largest.float().clamp(min=1e-12) / torch.finfo(dtype).max

@@ -42,8 +42,10 @@ def sample(
         log(kept mass / total mass). A row whose logits are not finite gets token 0 and NaN aux.
     """
     _check(x, u, weight, norm_weight, temperature, min_p, norm_groups, vocab_size)
+    if not len(x):
+        return x.new_empty(0, dtype=torch.int64), x.new_empty((0, 3), dtype=torch.float32)
     run = reference
-    if has_kernels(weight) and len(x) > 0:
+    if has_kernels(weight):
         from megaplug.kernels import sampler_triton
 
         run = sampler_triton.launch

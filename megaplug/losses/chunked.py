@@ -95,12 +95,9 @@ def weighted_cross_entropy(
     head = [None if part is None else part.to(weight.dtype) for part in (hidden, weight, bias)]
     if not torch.is_grad_enabled():
         head = [None if part is None else part.detach() for part in head]
-    rows = (
-        int(count.read()) if isinstance(count, Staged) else len(labels) if count is None else count
-    )
     with torch.autocast(device_type, enabled=False):
         total, losses = _ChunkedCrossEntropy.apply(
-            *head, token_weights, labels.long(), rows, chunk_size, options or LossOptions()
+            *head, token_weights, labels.long(), count, chunk_size, options or LossOptions()
         )
     return total, losses
 
@@ -114,7 +111,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         token_weights: Tensor,
         labels: Tensor,
-        count: int,
+        count: Staged | int | None,
         chunk_size: int,
         options: LossOptions,
     ) -> tuple[Tensor, Tensor]:
@@ -128,8 +125,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         token_weights = torch.where(labels >= 0, token_weights, 0).to(wide)
 
         targets_first = (labels < 0).argsort(stable=True)
-        for start in range(0, count, chunk_size):
-            rows = targets_first[start : min(count, start + chunk_size)]
+        count = int(count.read()) if isinstance(count, Staged) else count  # as late as can be
+        for rows in targets_first[:count].split(chunk_size) if len(labels) and count != 0 else ():
             states, targets, weights = hidden[rows], labels[rows], token_weights[rows]
             if fp8:
                 states, targets, weights = _padded(states, targets, weights)

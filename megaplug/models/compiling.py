@@ -10,7 +10,6 @@ import torch._functorch.config
 
 # Just under 1, the compiler recomputes norms and activations, but no matmul.
 LEAN_BUDGET = 0.99
-OPTIONS: dict[str, Any] = {}
 
 
 def compiled(
@@ -21,7 +20,7 @@ def compiled(
     A `lean` block saves less for its backward pass. A `forgiving` one runs as it is, with a
     warning, if the compiler fails on it.
     """
-    fast, budget = torch.compile(forward, options=OPTIONS), LEAN_BUDGET if lean else 1.0
+    fast, budget = torch.compile(forward), LEAN_BUDGET if lean else 1.0
 
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:

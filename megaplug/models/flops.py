@@ -25,6 +25,6 @@ def training_flops(model: Any, document_tokens: float) -> float:
 
     heads = getattr(config, "num_attention_heads", 0)
     for block in blocks if heads else ():
-        sizes = (part.head_dim for part in block.modules() if hasattr(part, "head_dim"))
+        sizes: Any = (part.head_dim for part in block.modules() if hasattr(part, "head_dim"))
         flops += 6 * heads * next(sizes, config.hidden_size // heads) * document_tokens
     return flops

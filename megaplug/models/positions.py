@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megaplug.errors import DataError
+from megaplug.models.structure import cache_in
+
 
 def real_positions(mask: Any, tokens: Tensor) -> Tensor:
     """(batch, seq): which of `tokens`, ids or embeddings, are not padding by `mask`."""
@@ -35,6 +38,26 @@ def real_and_first(inputs: dict[str, Any], cache: Any) -> tuple[Tensor, Tensor]:
     if positions is not None and positions.ndim == 2:
         first = first | (positions == 0)
     return real, first & real
+
+
+def keep_documents_apart(inputs: dict[str, Any]) -> None:
+    """Mends a packed call's arguments. transformers lets a row's documents attend to each other if
+    it is given a mask, or builds a cache."""
+    positions, mask = inputs.get("position_ids"), inputs.get("attention_mask")
+    if positions is None or positions.ndim != 2 or cache_in(inputs) is not None:
+        return
+    real = real_positions(mask, positions)
+    if not (((positions == 0) & real).sum(1) > 1).any():
+        return
+    inputs["use_cache"] = False
+    if _marks_padding(mask):
+        if not real.all():
+            raise DataError(
+                "These rows are packed, by their position_ids, and have an attention_mask with "
+                "padding, so their documents would attend to each other. Leave the mask out, and "
+                "give the padding labels of -100."
+            )
+        del inputs["attention_mask"]
 
 
 def _marks_padding(mask: Any) -> bool:

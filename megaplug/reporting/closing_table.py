@@ -51,10 +51,10 @@ def _compute(summary: Mapping[str, Any]) -> Iterator[Line]:
     if "train/steps" in summary:
         tokens, time_s = summary["train/total_tokens"], summary["train/time_s"]
         yield "trained", f"{summary['train/steps']:,} steps, {tokens:,} tokens in {time_s:,.0f} s"
-    if "train/mean_tflops" in summary:
-        text = f"{summary['train/mean_tflops']:,.3g} TFLOP/s a device"
-        if "train/mean_mfu" in summary:
-            text += f" ({summary['train/mean_mfu']:.0%} of its bf16 peak)"
+    if "train/median_tflops" in summary:
+        text = f"{summary['train/median_tflops']:,.3g} TFLOP/s a device"
+        if "train/median_mfu" in summary:
+            text += f" ({summary['train/median_mfu']:.0%} of its bf16 peak)"
         yield "speed", f"{text}, in {summary['train/peak_memory_gib']:.1f} GiB"
     if "energy/mean_power_w" in summary:
         text = f"{summary['energy/mean_power_w']:.0f} W"

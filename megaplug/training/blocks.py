@@ -20,7 +20,7 @@ def prepare_blocks(model: Any, *, compile: bool, recompute: bool, forgiving: boo
         torch.compiler.reset()  # a sweep's earlier jobs would count against the recompile limit
         if (balancer := model.forward.balancer) is not None:
             balancer.hand_over_logits(model)
-    lean = not model.forward.options.fp8  # FP8 already saves its inputs at half the size
+    lean = not model.forward.options.fp8  # FP8 saves rounded copies, which cost a pass to redo
     decoder, blocks = find_blocks(model)
     for name, norm in decoder.named_children():
         if compile and "norm" in name:

@@ -22,10 +22,12 @@ NARROWEST = 64  # a layer no wider than this gains nothing
 def convert_to_fp8(model: Any) -> int:
     """Changes the layers of an attached model that FP8 can serve, and returns their number.
 
-    The chunked loss's gradients go to FP8 too.
+    The chunked loss's gradients go to FP8 too. The last block stays as it is: its errors reach the
+    logits undamped, and make a third of what FP8 would add to SmolLM2's loss.
     """
     model.forward.options = dataclasses.replace(model.forward.options, fp8=True)
-    layers = [layer for name, layer in find_blocks(model)[1].named_modules() if serves(name, layer)]
+    parts = find_blocks(model)[1][:-1].named_modules()
+    layers = [layer for name, layer in parts if serves(name, layer)]
     for layer in layers:
         layer.__class__ = _Linear
     return len(layers)

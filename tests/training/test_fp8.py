@@ -22,7 +22,7 @@ def test_fp8_rounds_training_but_not_evaluation_and_keeps_the_weights():
     attach(rounded)
     weights = dict(rounded.named_parameters())
 
-    assert convert_to_fp8(rounded) == 3 * 5  # keys and values are too narrow
+    assert convert_to_fp8(rounded) == 2 * 5  # not the last block, nor narrow keys and values
 
     assert {name: id(p) for name, p in rounded.named_parameters()} == {
         name: id(p) for name, p in weights.items()

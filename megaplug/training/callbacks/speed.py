@@ -1,6 +1,7 @@
 """Logs the model's FLOPs a second, their share of the GPU's peak, and peak memory."""
 
 import resource
+import statistics
 import sys
 
 import torch
@@ -36,19 +37,19 @@ class Speed(Callback):
         self._peak = (
             peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
         )
-        self._tokens = self._time_s = 0.0
+        self._tokens_per_s: list[float] = []
 
     def on_train_start(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
 
     def on_step_end(self, step: Step) -> Metrics:
-        if step.number > 1:  # the first step compiles
-            self._tokens, self._time_s = self._tokens + step.tokens, self._time_s + step.time_s
-        return self._figures("train/", step.tokens / step.time_s)
+        self._tokens_per_s.append(step.tokens / step.time_s)
+        return self._figures("train/", self._tokens_per_s[-1])
 
     def on_train_end(self) -> Metrics:
-        return self._figures("train/mean_", self._tokens / self._time_s) if self._time_s else {}
+        """Medians, which steps that compile or are traced do not move."""
+        return self._figures("train/median_", statistics.median(self._tokens_per_s))
 
     def _figures(self, prefix: str, tokens_per_s: float) -> Metrics:
         flops = self._flops_per_token * tokens_per_s / ranks.world_size()
