@@ -241,10 +241,10 @@ def test_a_failed_job_of_a_sweep_spares_the_next(job, tmp_path):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_the_job_runs_both_kernels_and_reads_the_power(job, tmp_path):
+def test_on_a_gpu_the_job_runs_the_kernels_and_reads_the_power(job, tmp_path):
     done = run("train", tmp_path / "run", *job, "parallel.nproc=1", gpu=True).succeeded()
     compiled = {path.stem for path in (tmp_path / "home").rglob("*.cubin")}
-    assert compiled >= {"cross_entropy_kernel", "sweep_kernel", "pick_kernel"}
+    assert compiled >= {"finish_kernel", "adamw_kernel", "draw_kernel"}  # loss, update, sampler
     assert "bf16" in done.output
     assert all(5 < power_w < 2000 for power_w in done.series("energy/power_w"))
     assert done.summary["gateskip/kept"] == pytest.approx(0.8, abs=0.02)
