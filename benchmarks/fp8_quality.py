@@ -13,6 +13,7 @@ PRECISIONS = ("bf16", "fp8")
 _COMMON = {
     "data.train": "sotu",
     "data.seq_len": 1024,
+    "optim.lr": 1e-4,
     "optim.schedule": "cosine",
     "optim.warmup_steps": 30,
     "model.chunkloss_plan.chunk_size": 2048,

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import io
 import itertools
 import tempfile
@@ -133,6 +134,7 @@ def job_of(contender: Ours, model: str, shapes: Shapes, folder: Path, steps: int
         "train.micro_batch_size": shapes.rows if contender.split else rows,
         "train.precision": "bf16",
         "train.compile": device().type == "cuda",
+        "optim.lr": 1e-5,  # at a higher one the first losses swing, and rounding parts them
         "optim.schedule": "constant",
         "parallel.nproc": 1,
         "gateskip.enabled": False,
@@ -219,6 +221,7 @@ def _run_peer(peer: Peer, job: JobConfig, meter: _Meter, on: torch.device) -> No
     optimizer = torch.optim.AdamW(
         model.parameters(), job.optim.lr, (0.9, 0.95), weight_decay=0.0, fused=True
     )
+    gc.freeze()  # as ours does
     for number, batch in enumerate(batches, 1):
         loss = model(input_ids=batch["input_ids"], labels=batch["labels"], use_cache=False).loss
         loss.backward()

@@ -41,6 +41,8 @@ _SHAPES = {
     "granite": {**_LLAMA, "logits_scaling": 4.0},
     "cohere": _LLAMA,
     "phi": _LLAMA,
+    "nemotron": _LLAMA,
+    "doge": _LLAMA,
     "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention", "conv"]},
     "mixtral": {**_LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {

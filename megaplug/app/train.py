@@ -30,6 +30,7 @@ from megaplug.models.freezing import freeze
 from megaplug.reporting.reporter import Reporter
 from megaplug.reporting.wandb_view import WandbView
 from megaplug.training.callbacks import Callback, Metrics
+from megaplug.training.callbacks.garbage import FrozenHeap
 from megaplug.training.callbacks.gate_statistics import GateStatistics
 from megaplug.training.callbacks.power import PowerMonitor
 from megaplug.training.callbacks.profiler import Profiler
@@ -134,7 +135,7 @@ def _callbacks(
 ) -> list[Callback]:
     config, lengths = plan.setting.job.train, [len(row) for row in plan.train_rows]
     tokens_around = sum(length * length for length in lengths) / sum(lengths)
-    callbacks: list[Callback] = [Speed(training_flops(model, tokens_around), device)]
+    callbacks: list[Callback] = [Speed(training_flops(model, tokens_around), device), FrozenHeap()]
     if config.profile_steps and ranks.rank() == 0:
         callbacks.append(
             Profiler(plan.setting.folder.trace, config.profile_steps, config.steps, device)

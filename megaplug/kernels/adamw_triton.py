@@ -52,6 +52,4 @@ def launch(tensors: list[Tensor], factors: Tensor, group: Mapping[str, Any]) -> 
     size, (beta1, beta2) = tensors[0].numel(), group["betas"]
     rates = (1.0 - beta1, 1.0 - beta2, group["eps"], float(group["lr"] * group["weight_decay"]))
     if size:
-        adamw_kernel[(triton.cdiv(size, BLOCK),)](
-            *tensors, factors, size, *rates, BLOCK, num_warps=8
-        )
+        adamw_kernel[(-(-size // BLOCK),)](*tensors, factors, size, *rates, BLOCK, num_warps=8)

@@ -15,10 +15,10 @@ import triton.language as tl
 from torch import Tensor
 
 from megaplug.kernels.head_loss import ChunkLoss, LogitRule
-from megaplug.kernels.tiles import LOG2_E, Tiling, aligned_empty, describe, limits, logits_tile
+from megaplug.kernels.tiles import LOG2_E, Tiling, add_product, aligned_empty, describe, limits
 
 _HIGHEST_EXPONENT = tl.constexpr(40.0)
-_GROUP = tl.constexpr(32)
+_GROUP = 32
 
 
 @triton.jit
@@ -82,12 +82,16 @@ def _exponentiate(
     ROWS: tl.constexpr = hidden.block_shape[0]
     rows, columns = first_row + tl.arange(0, ROWS), tile * TILE + tl.arange(0, TILE)
     real = rows < count
-    z = logits_tile(hidden, weight, first_row, tile * TILE, vocab, WIDTH)
+    # From zeros: any other start would hold a second tile's worth of registers in the loop.
+    z = add_product(
+        tl.zeros((ROWS, TILE), tl.float32), hidden, weight, first_row, tile * TILE, WIDTH
+    )
     if bias_ptr is not None:
         z += tl.load(bias_ptr + columns, mask=columns < vocab, other=0.0).to(tl.float32)[None, :]
     if softcap is not None:
         z, slope = _capped(z * scale, softcap)
-        z, scale = tl.where(columns[None, :] < vocab, z, float("-inf")), 1.0
+        scale = 1.0
+    z += tl.where(columns < vocab, 0.0, float("-inf"))[None, :]
 
     # The scale is applied last, where it costs no instruction of its own.
     shift = tl.load(shift_ptr + rows, mask=real, other=0.0)
@@ -120,16 +124,21 @@ def sweep_kernel(
     scale: tl.tensor,
     softcap: tl.tensor,
     WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
-    """One program a tile. A group of row blocks stays in cache while the whole weight passes it."""
+    """One program a multiprocessor, which loads its next tile while it finishes the last.
+
+    A group of row blocks stays in cache while the whole weight passes it.
+    """
     ROWS: tl.constexpr = hidden.block_shape[0]
-    per_group = _GROUP * tl.cdiv(vocab, weight.block_shape[0])
-    first_block, job = tl.program_id(0) // per_group * _GROUP, tl.program_id(0) % per_group
-    blocks = tl.minimum(_GROUP, tl.cdiv(count, ROWS) - first_block)
-    _exponentiate(
-        hidden, weight, out, bias_ptr, labels_ptr, target_ptr, shift_ptr, mass_ptr,
-        (first_block + job % blocks) * ROWS, job // blocks, count, vocab, scale, softcap, WIDTH,
-    )  # fmt: skip
+    blocks, tiles = tl.cdiv(count, ROWS), tl.cdiv(vocab, weight.block_shape[0])
+    for job in tl.range(tl.program_id(0), blocks * tiles, tl.num_programs(0), flatten=True):
+        first_block, place = job // (tiles * GROUP) * GROUP, job % (tiles * GROUP)
+        size = tl.minimum(GROUP, blocks - first_block)
+        _exponentiate(
+            hidden, weight, out, bias_ptr, labels_ptr, target_ptr, shift_ptr, mass_ptr,
+            (first_block + place % size) * ROWS, place // size, count, vocab, scale, softcap, WIDTH,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -215,7 +224,7 @@ def launch(
     """Takes and returns what `head_loss.reference` does. fp16 has too little range for it."""
     hidden, weight, labels = hidden.contiguous(), weight.contiguous(), labels.contiguous()
     bias = None if bias is None else bias.contiguous()
-    (count, width), vocab, tiling = hidden.shape, len(weight), Tiling.of(hidden)
+    (count, width), vocab, tiling = hidden.shape, len(weight), Tiling.of(hidden, gradient)
     tiles = triton.cdiv(vocab, tiling.columns)
     targets, slopes, shifts, losses, totals, row_scales = (
         hidden.new_empty(count, dtype=torch.float32) for _ in range(6)
@@ -235,10 +244,9 @@ def launch(
             WIDTH=width,
             BLOCK=triton.next_power_of_2(width),
         )
-        sweep_kernel[(tiles * triton.cdiv(count, tiling.rows),)](*sweep, **tiling.options)
-        second_sweep_kernel[(limits(hidden.device)[0],)](
-            *sweep, **tiling.options | {"num_stages": 2}
-        )
+        programs = (limits(hidden.device)[0],)
+        sweep_kernel[programs](*sweep, _GROUP, **tiling.options)
+        second_sweep_kernel[programs](*sweep, **tiling.options | {"num_stages": 2})
         finish_kernel[(count,)](
             *(out, labels, targets, slopes, shifts, masses, losses, totals, row_scales),
             *(0 if out is None else out.stride(0), vocab, tiles, float(rule.scale), float(z_loss)),

@@ -35,7 +35,7 @@ def fp8_unit(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 def reference(
     matrix: Tensor, scales: Tensor, by_row: Tensor | None, by_column: Tensor | None
 ) -> None:
-    product = matrix * scales[:, None]
+    product = matrix * scales.reshape(-1, 1)
     for out in (by_row, by_column):
         if out is not None:
             largest = torch.finfo(out.dtype).max
@@ -54,4 +54,4 @@ def _fill(matrix: Tensor, scales: Tensor, by_row: Tensor | None, by_column: Tens
         from megaplug.kernels import rescale_triton
 
         run = rescale_triton.launch
-    run(matrix, scales.expand(len(matrix)), by_row, by_column)
+    run(matrix, scales, by_row, by_column)

@@ -36,9 +36,8 @@ def rescale_kernel(
 def launch(matrix: Tensor, scales: Tensor, by_row: Tensor | None, by_column: Tensor | None) -> None:
     matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
     height, width = matrix.shape
+    strides = matrix.stride(0), scales.stride(0) if scales.ndim else 0
     with torch.cuda.device_of(matrix):
-        rescale_kernel[(triton.cdiv(width, SIDE) * triton.cdiv(height, SIDE),)](
-            *(matrix, scales, by_row, by_column, height, width, matrix.stride(0), scales.stride(0)),
-            SIDE=SIDE,
-            num_warps=8,
+        rescale_kernel[(-(-width // SIDE) * -(-height // SIDE),)](
+            matrix, scales, by_row, by_column, height, width, *strides, SIDE, num_warps=8
         )

@@ -20,6 +20,23 @@ _SPARE_BYTES = 8 * 1024  # shared memory for barriers and reductions
 
 
 @triton.jit
+def add_product(
+    tile: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """An fp32 `tile`, plus the part of `x @ weight.T` that starts at that row and column."""
+    DEPTH: tl.constexpr = x.block_shape[1]
+    for start in range(0, WIDTH, DEPTH):
+        left, right = x.load([first_row, start]), weight.load([first_column, start])
+        tile = tl.dot(left, right.T, tile, input_precision="ieee")
+    return tile
+
+
+@triton.jit
 def logits_tile(
     x: tl.tensor,
     weight: tl.tensor,
@@ -31,13 +48,9 @@ def logits_tile(
     """(rows, columns) logits in fp32, with minus infinity past the vocabulary."""
     ROWS: tl.constexpr = x.block_shape[0]
     TILE: tl.constexpr = weight.block_shape[0]
-    DEPTH: tl.constexpr = x.block_shape[1]
-    columns = first_column + tl.arange(0, TILE)
-    logits = tl.where(columns < vocab, 0.0, float("-inf"))[None, :].broadcast_to(ROWS, TILE)
-    for start in range(0, WIDTH, DEPTH):
-        left, right = x.load([first_row, start]), weight.load([first_column, start])
-        logits = tl.dot(left, right.T, logits, input_precision="ieee")
-    return logits
+    padding = tl.where(first_column + tl.arange(0, TILE) < vocab, 0.0, float("-inf"))
+    tile = padding[None, :].broadcast_to(ROWS, TILE)
+    return add_product(tile, x, weight, first_row, first_column, WIDTH)
 
 
 @dataclass(frozen=True)
@@ -49,25 +62,29 @@ class Tiling:
     stages: int
 
     @classmethod
-    def choose(cls, rows: int, dtype: torch.dtype, shared_bytes: int) -> "Tiling":
-        """The shape that was fastest on an H100, or the next that fits in `shared_bytes`."""
+    def choose(cls, rows: int, dtype: torch.dtype, shared_bytes: int, stores: bool) -> "Tiling":
+        """The shape that was fastest on an H100, or the next that fits in `shared_bytes`.
+
+        A kernel that `stores` a tile while it loads the next needs room for both.
+        """
         if dtype == torch.float32:
             choices = [cls(16 if rows <= 16 else 64, 128, 32, 4, 3)]
         elif rows <= 64:
             choices = [cls(16 if rows <= 16 else 64, 128, 128, 4, 4)]
         else:
-            choices = [cls(128, 256, 64, 8, 4), cls(128, 128, 64, 8, 3)]
+            choices = [cls(128, 256, 64, 8, 4), cls(128, 256, 64, 8, 3), cls(128, 128, 64, 8, 3)]
         choices += [cls(min(choices[0].rows, 64), 128, 32, 4, stages) for stages in (3, 2)]
+        room = (shared_bytes - _SPARE_BYTES) // dtype.itemsize
         return next(
             tiling
             for tiling in choices
-            if tiling.stages * (tiling.rows + tiling.columns) * tiling.depth * dtype.itemsize
-            <= shared_bytes - _SPARE_BYTES
+            if tiling.stages * (tiling.rows + tiling.columns) * tiling.depth
+            <= room - stores * tiling.rows * tiling.columns
         )
 
     @classmethod
-    def of(cls, x: Tensor) -> "Tiling":
-        return cls.choose(len(x), x.dtype, limits(x.device)[1])
+    def of(cls, x: Tensor, stores: bool = False) -> "Tiling":
+        return cls.choose(len(x), x.dtype, limits(x.device)[1], stores)
 
     @property
     def options(self) -> dict[str, int]:

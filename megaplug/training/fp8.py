@@ -82,17 +82,20 @@ class _Product(torch.autograd.Function):
 def _rounded(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The matrix by row and by column, and its unit. Compiled, layers with one input share them."""
     unit = fp8_unit(matrix, dtype)
-    by_row, by_column = _both_orders(matrix, 1 / unit, dtype)
+    by_row, by_column = torch.ops.megaplug.rescaled_twice.default(matrix, 1 / unit, dtype)
     return by_row, by_column, unit
 
 
-# An operator of its own, so that the compiler leaves it whole.
-_both_orders = torch.library.custom_op("megaplug::rescaled_twice", rescaled_twice, mutates_args=())
+def _shapes(matrix: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    by_column = matrix.new_empty(matrix.shape[::-1], dtype=dtype).T
+    return matrix.new_empty(matrix.shape, dtype=dtype), by_column
 
 
-@_both_orders.register_fake
-def _(matrix: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return (
-        matrix.new_empty(matrix.shape, dtype=dtype),
-        matrix.new_empty(matrix.shape[::-1], dtype=dtype).T,
-    )
+# An operator of its own, so that the compiler leaves it whole. It runs hundreds of times a step,
+# and `custom_op`'s checks would cost the host more than the launch does.
+_LIBRARY = torch.library.Library("megaplug", "FRAGMENT")
+_LIBRARY.define(
+    "rescaled_twice(Tensor matrix, Tensor scales, ScalarType dtype) -> (Tensor, Tensor)"
+)
+_LIBRARY.impl("rescaled_twice", rescaled_twice, "CompositeExplicitAutograd")
+torch.library.register_fake("megaplug::rescaled_twice", _shapes, lib=_LIBRARY)

@@ -55,11 +55,20 @@ def test_a_wrong_job_stops_before_weights_are_needed(model_path, tmp_path, overr
         plan_training(compose(*overrides), RunFolder(tmp_path))
 
 
-def test_packing_is_refused_where_tokens_also_meet_outside_attention(tmp_path, tokenizer):
-    tiny.model("lfm2").save_pretrained(tmp_path)
+@pytest.mark.parametrize(
+    ("kind", "loss_type", "reason"),
+    [
+        ("lfm2", "raw", "keep the documents of a row apart"),
+        ("nemotron", "raw", "not told where documents end"),
+        ("llama", "per_sample_loss", "one sample"),
+    ],
+)
+def test_packing_is_refused_where_it_would_be_wrong(tmp_path, tokenizer, kind, loss_type, reason):
+    tiny.config(kind).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    job = compose(f"model.model_name_or_path={tmp_path}", "data.seq_len=64", "data.packing=true")
-    with pytest.raises(MegaplugError, match=r"data\.packing cannot be true"):
+    keys = (f"model.model_name_or_path={tmp_path}", f"model.loss_cfg.loss_type={loss_type}")
+    job = compose(*keys, "data.seq_len=64", "data.packing=true")
+    with pytest.raises(MegaplugError, match=rf"data\.packing cannot be true.*{reason}"):
         plan_training(job, RunFolder(tmp_path))
 
 

@@ -58,6 +58,11 @@ def test_unequal_prompts_go_on_as_each_would_alone(kind, keys, graphed, device, 
     assert caplog.text.count("without a CUDA graph") == (not graphed and device == "cuda")
 
 
+def test_a_model_that_passes_its_mask_by_name_generates():
+    model = tiny.model("doge")
+    assert_greedy(model, write(model))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "keys"), [("qwen3_moe", {}), ("k2_horizon", k2.MOVA)])
 def test_bf16_experts_are_graphed(kind, keys, graphs):

@@ -37,7 +37,7 @@ def assert_matches_float64(result, hidden, weight, bias, labels, rule, z_loss):
         ((5, 64, 256), False, LogitRule(), 0),
         ((40, 72, 301), True, LogitRule(0.25), 0),
         ((150, 30, 1001), False, LogitRule(softcap=3.0), 0.01),
-        ((2200, 16, 300), True, LogitRule(2.0, 5.0), 0.001),
+        ((4300, 16, 300), True, LogitRule(2.0, 5.0), 0.001),
     ],
 )
 def test_kernel_matches_float64(launch, device, shape, biased, rule, z_loss):

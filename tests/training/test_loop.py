@@ -11,7 +11,7 @@ from megaplug.errors import TrainingError
 from megaplug.models.structure import find_branches
 from megaplug.training.callbacks import Callback
 from megaplug.training.callbacks.gate_statistics import GateStatistics
-from megaplug.training.loop import train
+from megaplug.training.loop import one_behind, train
 from megaplug.training.optimizer import lr_share
 from megaplug.training.sharding import shard
 from tests import tiny
@@ -64,6 +64,13 @@ def test_the_loop_equals_a_plain_pytorch_one():
 
     ours = [m[key] for m in logged for key in ("train/lr", "train/loss", "train/grad_norm")]
     assert ours == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_step_is_handed_on_only_once_the_next_is_queued():
+    order = []
+    for number in one_behind(order.append(n) or n for n in (1, 2, 3)):
+        order.append(-number)
+    assert order == [1, 2, -1, 3, -2, -3]
 
 
 def test_cosine_schedule_warms_up_and_ends_at_its_floor():

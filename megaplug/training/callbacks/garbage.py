@@ -1,0 +1,18 @@
+"""Keeps Python's garbage collector from stalling the steps."""
+
+import gc
+
+from megaplug.training.callbacks import Callback
+
+
+class FrozenHeap(Callback):
+    """A full collection walks all that torch, transformers and the compiler hold, which takes
+    longer than a step. So what is alive after the first step is left out of the later ones."""
+
+    def on_step_queued(self, number: int) -> None:
+        if number == 1:
+            gc.collect()
+            gc.freeze()
+
+    def close(self) -> None:
+        gc.unfreeze()
