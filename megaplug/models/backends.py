@@ -1,7 +1,7 @@
 """Attention kernels, handed to a model through transformers' own interfaces.
 
-They compute what `sdpa` does. Knowing how our batches are laid out, they need not
-look at a mask, which would make the host wait for the device.
+They compute what `sdpa` does. Knowing how our batches are laid out, they need not look at a mask,
+which would make the host wait for the device.
 """
 
 import inspect
@@ -18,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from megaplug.errors import UnsupportedModelError
+from megaplug.kernels.support import serves
 from megaplug.models.expert_backend import EXPERTS
 
 ROWS = "megaplug_rows"  # for rows padded on the right, without a cache
@@ -48,7 +49,10 @@ def using(model: Any, attention: str | None) -> Iterator[None]:
     config = model.config
     before = config._attn_implementation, config._experts_implementation
     config._attn_implementation = attention or before[0]
-    config._experts_implementation = EXPERTS if before[1] in ("auto", "grouped_mm") else before[1]
+    # transformers has other ways for quantised experts, and for GPUs without grouped_mm.
+    plain = before[1] in ("auto", "grouped_mm") and not getattr(model, "is_quantized", False)
+    if plain and (model.device.type != "cuda" or serves(model.device)):
+        config._experts_implementation = EXPERTS
     try:
         yield
     finally:
@@ -57,14 +61,12 @@ def using(model: Any, attention: str | None) -> Iterator[None]:
 
 def _rows_mask(**arguments: Any) -> Tensor | None:
     """No real token sees the padding on its right, so plain causal attention needs no mask."""
-    window = arguments.get("local_size")
-    if arguments.get("allow_is_causal_skip") and (
-        window is None or arguments["kv_length"] < window
-    ):
+    window, causal = arguments.get("local_size"), arguments.get("allow_is_causal_skip")
+    if causal and (window is None or arguments["kv_length"] < window):
         return None
-    mask: Tensor | None = sdpa_mask(
-        **arguments | {"allow_is_causal_skip": False, "attention_mask": None}
-    )
+    if causal:  # with the padding hidden, a window could leave a row nothing to attend to
+        arguments |= {"allow_is_causal_skip": False, "attention_mask": None}
+    mask: Tensor | None = sdpa_mask(**arguments)
     return mask
 
 
