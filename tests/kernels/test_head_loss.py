@@ -5,10 +5,11 @@ from megaplug.kernels.head_loss import LogitRule, reference
 
 
 @pytest.fixture
-def launch(device):
-    from megaplug.kernels.head_loss_triton import launch
+def launch(device, monkeypatch):
+    from megaplug.kernels import head_loss_triton
 
-    return launch
+    monkeypatch.setattr(head_loss_triton, "_GROUP", 2)  # so that few rows make several groups
+    return head_loss_triton.launch
 
 
 def problem(device, rows, width, vocab, spread=2.0):
@@ -37,7 +38,7 @@ def assert_matches_float64(result, hidden, weight, bias, labels, rule, z_loss):
         ((5, 64, 256), False, LogitRule(), 0),
         ((40, 72, 301), True, LogitRule(0.25), 0),
         ((150, 30, 1001), False, LogitRule(softcap=3.0), 0.01),
-        ((4300, 16, 300), True, LogitRule(2.0, 5.0), 0.001),
+        ((330, 16, 300), True, LogitRule(2.0, 5.0), 0.001),
     ],
 )
 def test_kernel_matches_float64(launch, device, shape, biased, rule, z_loss):
