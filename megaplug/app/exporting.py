@@ -107,6 +107,10 @@ def _export_gguf(
     else:
         tokenizer = setting.tokenizer
         tokens = max(rows, key=len).tolist() if rows else encode_opening(tokenizer, PROBE_TEXT)
+        # A model piles huge activations on its first token. If that is a word from mid-text, fp32's
+        # rounding alone can part the two sides' logits there by more than the limit.
+        if (opening := tokenizer.bos_token_id) not in (None, tokens[0]):
+            tokens = [opening, *tokens]
         tokens = tokens[: min(CHECKED_TOKENS, config.max_position_embeddings)]
         verdict = check_in_llama_cpp(path, exported(torch.device("cpu")), tokenizer, tokens, dtype)
     reporter.record(

@@ -126,11 +126,13 @@ def test_a_sweep_under_torchrun_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_failed_check_fails_the_export_and_is_recorded(model_path, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "check_in_llama_cpp", lambda *_: Verdict("failed", "wrong"))
+    calls, failed = [], Verdict("failed", "wrong")
+    monkeypatch.setattr(exporting, "check_in_llama_cpp", lambda *a: calls.append(a) or failed)
     job = compose(f"model.model_name_or_path={model_path}", "eval.enabled=false")
     with pytest.raises(MegaplugError, match=r"failed its check \(wrong\)"):
         saved_model.run("export", job, tmp_path)
     assert json.loads((tmp_path / "summary.json").read_text())["export/status"] == "failed"
+    assert calls[0][3][0] == calls[0][2].bos_token_id
 
 
 def test_help_does_not_import_torch(tmp_path):
