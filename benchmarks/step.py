@@ -102,14 +102,15 @@ def run(
     contender: Peer | Ours, model: str, shapes: Shapes, folder: Path, expected: list[float]
 ) -> Figures:
     transformers.logging.disable_progress_bar()
-    meter = _Meter(shapes.warm_up_steps, shapes.timed_steps, expected)
+    steps = shapes.warm_up_steps, shapes.timed_steps
+    if isinstance(contender, Ours) and contender.tokens > 1:
+        steps = 2, max(1, shapes.timed_steps // contender.tokens)
+    meter = _Meter(*steps, expected)
     if isinstance(contender, Peer):
         job = job_of(Ours(), model, shapes, folder, meter.steps)
         launch.launch(functools.partial(_run_peer, contender, job, meter), world_size=1)
         return meter.figures
 
-    if contender.tokens > 1:
-        meter = _Meter(2, max(1, shapes.timed_steps // contender.tokens), expected)
     job = job_of(contender, model, shapes, folder, meter.steps)
     with mock.patch("megaplug.app.speed.convert_to_fp8", contender.convert_to_fp8):
         run_trainer(

@@ -74,10 +74,9 @@ def extra_bytes(call: Callable[[], Any]) -> int | None:
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls it in a new process. Peers patch transformers, and all leave memory and caches."""
+    ahead = min(2, (os.cpu_count() or 1) // 6)  # spare cores import torch ahead of time
     with _lock:
-        while len(_waiting) <= min(
-            2, (os.cpu_count() or 1) // 6
-        ):  # spare cores import torch ahead of time
+        while len(_waiting) <= ahead:
             _waiting.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
             _waiting[-1].submit(exec, "import megaplug.app.train, torch._inductor.compile_fx")
         pool = _waiting.popleft()

@@ -170,11 +170,8 @@ class Balancer:
         return {router.name: part for router, part in zip(self.routers, parts, strict=True)}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **self.__dict__,
-            "_pass": None,
-            "_last_step": None,
-        }  # a graph or an event cannot be copied
+        # A live graph or a CUDA event cannot be copied.
+        return {**self.__dict__, "_pass": None, "_last_step": None}
 
 
 def _add(total: Loads, loads: Loads) -> None:

@@ -16,7 +16,7 @@ from megaplug.errors import TrainingError, UnsupportedModelError
 from megaplug.gateskip.gates import Gates
 from megaplug.kernels.head_loss import LogitRule
 from megaplug.losses import normalisation
-from megaplug.losses.chunked import LossOptions, count_targets, weighted_cross_entropy
+from megaplug.losses.chunked import LossOptions, staged_count, weighted_cross_entropy
 from megaplug.models.head import find_head, find_rule, has_plain_loss, run_to_head
 from megaplug.models.positions import keep_documents_apart
 from megaplug.models.routers import Router, find_routers
@@ -62,7 +62,7 @@ class Objective:
         inputs.pop("shift_labels", None)
         # Our batches bring their count. Another's is on the host long before the head needs it.
         if (count := inputs.pop("counted_labels", None)) is None:
-            count = count_targets(targets)
+            count = staged_count(targets)
             keep_documents_apart(inputs)
         as_tuple = inputs.pop("return_dict", None) is False
         items = inputs.pop("num_items_in_batch", None)

@@ -9,7 +9,7 @@ import torch
 from megaplug import model_folder
 from megaplug.app.setting import Setting
 from megaplug.attachment import attach
-from megaplug.config import ChunkLossPlanConfig
+from megaplug.config import ChunkLossPlanConfig, LossArguments
 from megaplug.config.job import K_QUANTS
 from megaplug.data.rows import Row, count_targets, encode_opening
 from megaplug.errors import ConfigError, ExportError
@@ -122,7 +122,7 @@ def _export_gguf(
             f"The model in {arguments.model_name_or_path} is unharmed."
         )
     if rows:
-        attach(model := exported(device), chunk_loss=SCORING_CHUNKS)
+        attach(model := exported(device), chunk_loss=SCORING_CHUNKS, loss=LossArguments("default"))
         _score(setting, model, rows, device, reporter)
 
 

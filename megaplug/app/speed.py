@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from megaplug.app.setting import Setting
-from megaplug.data.batches import packed_micro_batches
+from megaplug.data.batches import packed_micro_batches, without_labels
 from megaplug.errors import ConfigError, UnsupportedModelError
 from megaplug.kernels.support import serves
 from megaplug.models import backends
@@ -53,10 +53,9 @@ def _check_packing(setting: Setting, skeleton: Any) -> None:
             "attention cannot be made to keep the documents of a row apart."
         )
     (batch,) = packed_micro_batches([[]], 1, 2, skeleton.device)
-    inputs = {name: value for name, value in batch.items() if "labels" not in name}
     try:
         with evaluating(skeleton), backends.using(skeleton, backends.PACKED):
-            skeleton(**inputs, use_cache=False)
+            skeleton(**without_labels(batch), use_cache=False)
     except UnsupportedModelError:
         raise
     except Exception as error:  # not all models run without weights, and the first step checks too

@@ -1,7 +1,7 @@
 """Deals rows out to steps, ranks and micro-batches."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 
 from megaplug import ranks
 from megaplug.data.packing import Pack
-from megaplug.data.rows import Row
+from megaplug.data.rows import Row, count_targets
 from megaplug.transfers import to_device
 
 Batch = dict[str, Any]
@@ -33,7 +33,7 @@ def micro_batches(rows: Sequence[Row], size: int, device: torch.device) -> list[
     longest = max(map(len, rows), default=0)
     batches = []
     for packs in _shares([[row] for row in rows], size):
-        needed = max(1, *(len(row) for pack in packs for row in pack), 0)
+        needed = max((len(row) for pack in packs for row in pack), default=1)
         batches.append(
             _collate(packs, min(longest, -(-needed // LENGTH_STEP) * LENGTH_STEP), device)
         )
@@ -58,6 +58,11 @@ def packed_micro_batches(
     return batches
 
 
+def without_labels(batch: Mapping[str, Any]) -> Batch:
+    """What a pass that computes no loss takes of a batch."""
+    return {name: value for name, value in batch.items() if "labels" not in name}
+
+
 def _shares(packs: Sequence[Pack], size: int) -> list[list[Pack]]:
     """Every rank gets the same number of batches, padded if need be, since each forward pass of a
     sharded model is a collective."""
@@ -79,5 +84,5 @@ def _collate(packs: Sequence[Pack], width: int, device: torch.device) -> Batch:
         "labels": on_device,
         # Even if all ones: without it, transformers waits for the device to look for packs.
         "attention_mask": (on_device != NO_TARGET).long(),
-        "counted_labels": sum(len(row[1:]) for pack in packs for row in pack),
+        "counted_labels": sum(map(count_targets, packs)),
     }

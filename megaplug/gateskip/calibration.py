@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megaplug.data.batches import without_labels
 from megaplug.gateskip.gates import Gates
 from megaplug.models.modes import evaluating
 
@@ -23,8 +24,7 @@ def calibrate(model: Any, gates: Gates, batches: Sequence[Mapping[str, Tensor]])
     for _ in range(MOST_ROUNDS):
         with evaluating(model), gates.measuring() as tally:
             for batch in batches:
-                inputs = {name: value for name, value in batch.items() if "labels" not in name}
-                model(**inputs, use_cache=False, logits_to_keep=1)
+                model(**without_labels(batch), use_cache=False, logits_to_keep=1)
         rounds.append((tally.kept(), gates.threshold.clone(), tally.scale_by_branch()))
         if abs(tally.kept() - gates.budget) <= TOLERANCE:
             break

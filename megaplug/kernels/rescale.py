@@ -17,9 +17,13 @@ def rescaled(matrix: Tensor, scales: Tensor, dtype: torch.dtype, by_column: bool
 
 def rescaled_twice(matrix: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The same, stored by row and by column, as an FP8 matmul wants its left and right operand."""
-    outs = _empty(matrix, dtype, False), _empty(matrix, dtype, True)
+    outs = empty_twice(matrix, dtype)
     _fill(matrix, scales, *outs)
     return outs
+
+
+def empty_twice(like: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return _empty(like, dtype, False), _empty(like, dtype, True)
 
 
 def fp8_unit(matrix: Tensor, dtype: torch.dtype) -> Tensor:

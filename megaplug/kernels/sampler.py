@@ -79,27 +79,24 @@ def draw(logits: Tensor, u: Tensor, temperature: float, min_p: float) -> tuple[T
     top = z.amax(-1)
     e = (z - top[:, None]).exp()
     kept = torch.where(e >= min_p, e, 0.0)
-    tokens, _ = inverse_cdf(kept, u)
+    tokens = inverse_cdf(kept, u)
     mass = e.sum(-1)
     aux = torch.stack([top, top + mass.log(), (kept.sum(-1) / mass).log()], dim=1)
     broken = ~aux[:, 1].isfinite()
     return tokens.masked_fill(broken, 0), aux.masked_fill(broken[:, None], math.nan)
 
 
-def inverse_cdf(masses: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+def inverse_cdf(masses: Tensor, u: Tensor) -> Tensor:
     """The first entry with mass whose cumulative mass exceeds u times the row's total.
 
-    (batch, n), (batch,) -> that index, and how far into the entry's own mass the draw fell.
+    (batch, n), (batch,) -> that index.
     """
     cumulative = masses.cumsum(-1, dtype=torch.float64)
     goal = u.double()[:, None] * cumulative[:, -1:]
     has_mass = masses > 0
     positions = torch.arange(masses.shape[1], device=masses.device, dtype=torch.int32)
     last = torch.where(has_mass, positions, 0).amax(-1, keepdim=True)
-    index = torch.where(has_mass & (cumulative > goal), positions, last).amin(-1, keepdim=True)
-    index = index.long()
-    before = cumulative.gather(1, index) - masses.gather(1, index)
-    return index[:, 0], (goal - before)[:, 0].float()
+    return torch.where(has_mass & (cumulative > goal), positions, last).amin(-1).long()
 
 
 def _rms_norm(x: Tensor, norm_weight: Tensor, eps: float, groups: int) -> Tensor:

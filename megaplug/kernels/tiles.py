@@ -62,11 +62,12 @@ class Tiling:
     stages: int
 
     @classmethod
-    def choose(cls, rows: int, dtype: torch.dtype, shared_bytes: int, stores: bool) -> "Tiling":
-        """The shape that was fastest on an H100, or the next that fits in `shared_bytes`.
+    def of(cls, x: Tensor, stores: bool = False) -> "Tiling":
+        """The shape that was fastest on an H100, or the next that fits in shared memory.
 
         A kernel that `stores` a tile while it loads the next needs room for both.
         """
+        rows, dtype, shared_bytes = len(x), x.dtype, limits(x.device)[1]
         if dtype == torch.float32:
             choices = [cls(16 if rows <= 16 else 64, 128, 32, 4, 3)]
         elif rows <= 64:
@@ -81,10 +82,6 @@ class Tiling:
             if tiling.stages * (tiling.rows + tiling.columns) * tiling.depth
             <= room - stores * tiling.rows * tiling.columns
         )
-
-    @classmethod
-    def of(cls, x: Tensor, stores: bool = False) -> "Tiling":
-        return cls.choose(len(x), x.dtype, limits(x.device)[1], stores)
 
     @property
     def options(self) -> dict[str, int]:

@@ -53,7 +53,7 @@ def linear_cross_entropy(
     if not 0 <= z_loss < math.inf:
         raise ValueError(f"z_loss must be finite and at least 0, not {z_loss}")
     options = LossOptions(LogitRule(logit_scale, softcap), z_loss)
-    count = count_targets(labels)
+    count = staged_count(labels)
     labels = to_device(labels, hidden.device)
     counted = labels >= 0
     weights = counted.float() if token_weights is None else to_device(token_weights, hidden.device)
@@ -63,7 +63,7 @@ def linear_cross_entropy(
     return total / counted.sum().clamp(min=1)
 
 
-def count_targets(labels: Tensor) -> Staged | None:
+def staged_count(labels: Tensor) -> Staged | None:
     """None where the host cannot learn the count: in a CUDA graph or a compiled function."""
     if torch.compiler.is_compiling() or (
         labels.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megaplug.kernels.rescale import FP8_SIZE_STEP, fp8_unit, rescaled_twice
+from megaplug.kernels.rescale import FP8_SIZE_STEP, empty_twice, fp8_unit, rescaled_twice
 from megaplug.models.structure import find_blocks
 
 NARROWEST = 64  # a layer no wider than this gains nothing
@@ -86,11 +86,6 @@ def _rounded(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor
     return by_row, by_column, unit
 
 
-def _shapes(matrix: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    by_column = matrix.new_empty(matrix.shape[::-1], dtype=dtype).T
-    return matrix.new_empty(matrix.shape, dtype=dtype), by_column
-
-
 # An operator of its own, so that the compiler leaves it whole. It runs hundreds of times a step,
 # and `custom_op`'s checks would cost the host more than the launch does.
 _LIBRARY = torch.library.Library("megaplug", "FRAGMENT")
@@ -98,4 +93,6 @@ _LIBRARY.define(
     "rescaled_twice(Tensor matrix, Tensor scales, ScalarType dtype) -> (Tensor, Tensor)"
 )
 _LIBRARY.impl("rescaled_twice", rescaled_twice, "CompositeExplicitAutograd")
-torch.library.register_fake("megaplug::rescaled_twice", _shapes, lib=_LIBRARY)
+torch.library.register_fake(
+    "megaplug::rescaled_twice", lambda matrix, _, dtype: empty_twice(matrix, dtype), lib=_LIBRARY
+)
