@@ -128,10 +128,10 @@ class Balancer:
 
     def _open_pass(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._pass = None
-        if torch.is_grad_enabled() or self._measured is not None or self._hands_over:
+        wants_logits = self._hands_over and bool(kwargs.get("output_router_logits"))
+        if torch.is_grad_enabled() or self._measured is not None or wants_logits:
             inputs = named_arguments(decoder.forward, args, kwargs)
             real = real_positions(inputs.get("attention_mask"), tokens_of(inputs))
-            wants_logits = self._hands_over and bool(kwargs.get("output_router_logits"))
             self._pass = _Pass(real.flatten(), wants_logits)
         for watch in self._watches:
             watch.open, watch.seen = self._pass is not None, None

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -70,7 +71,8 @@ class Objective:
             inputs["output_router_logits"] = True
 
         scales = normalisation.scales(self.loss_type, targets, tokens, self.step, items)
-        output, loss = self._token_loss(inputs, targets, scales.token_weights, count)
+        with self.gates.masking() if self.gates else nullcontext():  # the penalty needs all gates
+            output, loss = self._token_loss(inputs, targets, scales.token_weights, count)
         cross_entropy = loss = loss * scales.cross_entropy
         sparsity, router, z_loss = loss.new_zeros(3)
         if self.options.z_loss:

@@ -34,8 +34,12 @@ def decode(
     uniforms: Tensor,
     end: int | None,
     compile: bool,
+    watch: Callable[[int], None] | None = None,
 ) -> list[list[int]]:
-    """Each prompt's new tokens, before its first `end`. `uniforms` is (most new tokens, batch)."""
+    """Each prompt's new tokens, before its first `end`. `uniforms` is (most new tokens, batch).
+
+    Between steps, `watch` is told how many are done or queued.
+    """
     attention = model.config._attn_implementation
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     like_sdpa = attention == "sdpa" or (attention.startswith("flash") and not capped)
@@ -57,7 +61,9 @@ def decode(
 
         step, look_every, waits = state.step, 1, False
         for done in range(1, len(uniforms)):
-            if done % look_every == 0 and state.ended.all():
+            if watch is not None:
+                watch(done)
+            if end is not None and done % look_every == 0 and state.ended.all():
                 break
             if on_gpu and done == EAGER_STEPS:
                 waits = _waits_for_device(step)

@@ -1,5 +1,6 @@
 """Generates text, drawing each token through the fused sampler."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ def continue_tokens(
     seed: int,
     known_tokens: int,
     end: int | None,
+    watch: Callable[[int], None] | None = None,
 ) -> list[list[int]]:
     """The tokens that follow each prompt, before `end`. Ids from `known_tokens` on are padding."""
     if not prompts:
@@ -50,7 +52,7 @@ def continue_tokens(
     )
     with evaluating(model):
         stepper = _stepper(model, config, known_tokens)
-        return decode(model, stepper, prompts, uniforms, end, config.compile)
+        return decode(model, stepper, prompts, uniforms, end, config.compile, watch)
 
 
 def _stepper(model: Any, config: GenerateConfig, known_tokens: int) -> Stepper:

@@ -21,6 +21,10 @@ def folded_scales(model: Any, means: Mapping[str, float]) -> dict[str, float]:
     names = {module: name for name, module in model.named_modules()}
     scales: dict[str, float] = {}
     for branch in find_branches(model):
+        if branch.last is not branch.body:
+            parameters = branch.last.named_parameters(prefix=names[branch.last])
+            scales |= {name: means[branch.name] for name, _ in parameters}
+            continue
         parameters = branch.body.named_parameters(prefix=names[branch.body])
         if not (last := [name for name, _ in parameters if _LAST_PROJECTION.search(name)]):
             raise ExportError(f"Found no output projection in {type(branch.body).__name__}.")
@@ -37,6 +41,17 @@ def fold_gates(model: Any) -> None:
     if (gates := gates_of(model)) is None:
         return
     means = dict(zip(gates.names, gates.means.tolist(), strict=True))
-    for name, scale in folded_scales(model, means).items():
-        model.get_parameter(name).mul_(scale)
     remove_gates(model)
+    for name, scale in folded_scales(model, means).items():
+        owner, _, kind = name.rpartition(".")
+        parameter = model.get_parameter(name)
+        is_norm = parameter.ndim == 1 and kind == "weight"
+        offset = _norm_offset(model.get_submodule(owner)) if is_norm else 0
+        parameter.mul_(scale).add_(offset * (scale - 1))
+
+
+def _norm_offset(norm: Any) -> float:
+    """What a norm adds to its weight before it multiplies by it: 1 in Gemma."""
+    zeros = {name: torch.zeros_like(weight) for name, weight in norm.named_parameters()}
+    signs = 1 - torch.arange(len(norm.weight)).to(norm.weight) % 2 * 2
+    return round(float(torch.func.functional_call(norm, zeros, signs)[0]))

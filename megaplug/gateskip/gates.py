@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from megaplug.config import GateSkipConfig
 from megaplug.errors import ConfigError, TrainingError
 from megaplug.gateskip.site import Site, kept
+from megaplug.gateskip.skipping import Skipper, way_to_skip
 from megaplug.gateskip.tally import Tally
 from megaplug.models.positions import real_and_first
 from megaplug.models.structure import cache_in, find_blocks, find_branches, named_arguments
@@ -61,7 +62,8 @@ class Gates(nn.Module):
         self._measured: Tally | None = None
         self.sites = [Site() for _ in flops]
         self._pass: _Pass | None = None
-        self._bypassed = False
+        self._bypassed = self._masks_only = False
+        self.skipper = Skipper([], [])
 
     @property
     def costs(self) -> Tensor:
@@ -127,7 +129,16 @@ class Gates(nn.Module):
         finally:
             self._bypassed = False
 
-    def _open_pass(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    @contextmanager
+    def masking(self) -> Iterator[None]:
+        """Computes skipped tokens too and masks them, as training does."""
+        before, self._masks_only = self._masks_only, True
+        try:
+            yield
+        finally:
+            self._masks_only = before
+
+    def _open_pass(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._forget_pass()
         if self._bypassed:
             return
@@ -137,9 +148,22 @@ class Gates(nn.Module):
         threshold = self.threshold if masking else -math.inf
         # A document's first token is the one that later tokens attend to most, so it never skips.
         real, first = real_and_first(inputs, cache_in(inputs))
-        self._pass = _Pass(threshold, real, first, bias.requires_grad)
+        if self._may_skip(decoder, inputs) and (way := way_to_skip(real, decoder.dtype)):
+            self.skipper.begin(way)
+            first = first.flatten()
+        else:
+            self._pass = _Pass(threshold, real, first, bias.requires_grad)
         for site, row, offset in zip(self.sites, weight.unbind(), bias.unbind(), strict=True):
             site.given = row, offset, threshold, first
+
+    def _may_skip(self, decoder: Any, inputs: dict[str, Any]) -> bool:
+        """Gradients, counts, traces and the outputs of inner layers all need every token."""
+        if self.training or self._masks_only or self._measured or torch.is_grad_enabled():
+            return False
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return False
+        inner = ("output_attentions", "output_router_logits")
+        return not any(inputs.get(name) or getattr(decoder.config, name, False) for name in inner)
 
     def _close_pass(self, *_: Any) -> None:
         if (current := self._pass) is None:
@@ -159,8 +183,9 @@ class Gates(nn.Module):
 
     def _forget_pass(self) -> None:
         self._pass = None
+        self.skipper.end()  # an interrupted pass has not closed
         for site in self.sites:
-            site.given = site.logit = None
+            site.given = site.logit = site.way = site.choice = None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows `model.to(...)` to another device, but not to another dtype."""
@@ -195,15 +220,17 @@ def install_gates(model: Any, config: GateSkipConfig) -> Gates:
     branches = find_branches(model)
     gates = Gates(config, width, {branch.name: branch.flops for branch in branches})
     model.add_module(ATTRIBUTE, gates.to(model.device).train(model.training))
+    gates.skipper = Skipper(gates.sites, branches)
     decoder, _ = find_blocks(model)
     gates.hooks += [
         decoder.register_forward_pre_hook(gates._open_pass, with_kwargs=True),
         decoder.register_forward_hook(gates._close_pass),
+        decoder.register_forward_hook(gates.skipper.end, always_call=True),
     ]
     for site, branch in zip(gates.sites, branches, strict=True):
         gates.hooks += [
             branch.norm.register_forward_pre_hook(site.read_residual),
-            branch.body.register_forward_hook(site.scale_output),
+            branch.last.register_forward_hook(site.scale_output),
         ]
     return gates
 
@@ -212,5 +239,6 @@ def remove_gates(model: nn.Module) -> None:
     """Takes the gates off a model, if it has any."""
     if (gates := gates_of(model)) is not None:
         delattr(model, ATTRIBUTE)
+        gates.skipper.end()
         for hook in gates.hooks:
             hook.remove()

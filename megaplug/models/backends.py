@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -19,11 +18,15 @@ from transformers.masking_utils import sdpa_mask
 
 from megaplug.errors import UnsupportedModelError
 from megaplug.kernels.support import serves
+from megaplug.kernels.token_attention import token_attention
 from megaplug.models.expert_backend import EXPERTS
 
 ROWS = "megaplug_rows"  # for rows padded on the right, without a cache
 PACKED = "megaplug_packed"  # the same, with the bounds of their documents
 DECODING = "megaplug_decoding"
+# On an attention module whose gate skips: a function that gives (batch,) zeros for the skipped
+# rows, or False if the host knows that all are.
+KEPT_TOKENS = "kept_tokens"
 _SHARED_HEADS = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
@@ -105,8 +108,11 @@ def _decoding_attention(
     (batch, heads, length, size), mask = query.shape, attention_mask
     if length > 1 or mask is None or mask.shape[1] > 1 or kwargs.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    ask = getattr(module, KEPT_TOKENS, None)
+    if (kept := None if ask is None else ask()) is False:
+        return value.new_zeros(batch, 1, heads, value.shape[-1]), None
     grouped = query.reshape(batch, key.shape[1], -1, size)
-    mixed = F.scaled_dot_product_attention(grouped, key, value, mask, scale=kwargs.get("scaling"))
+    mixed = token_attention(grouped, key, value, mask, kwargs.get("scaling") or size**-0.5, kept)
     return mixed.reshape(batch, 1, heads, -1), None
 
 

@@ -10,8 +10,14 @@ from megaplug.models.experts import grouped_linear, mix
 EXPERTS = "megaplug"
 
 
-def _experts(module: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Any:
-    if module.has_bias or not module.has_gate or getattr(module, "has_post_expert_norm", False):
+def runs(module: Any) -> bool:
+    """Whether these are stacked, gated experts with no bias and no norm of their own."""
+    plain = getattr(module, "has_gate", False) and not module.has_bias
+    return plain and not getattr(module, "has_post_expert_norm", False)
+
+
+def run_experts(module: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Any:
+    if not runs(module):
         return grouped_mm_experts_forward(module, tokens, chosen, weights)
     up, down = module.gate_up_proj, module.down_proj
     if module.is_transposed:
@@ -24,4 +30,4 @@ def _experts(module: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> An
     return mix(tokens, weights, chosen, len(up), run).to(tokens.dtype)
 
 
-ExpertsInterface.register(EXPERTS, _experts)
+ExpertsInterface.register(EXPERTS, run_experts)

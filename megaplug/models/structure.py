@@ -10,11 +10,18 @@ from torch import nn
 
 from megaplug.errors import UnsupportedModelError
 
-# Each branch of a pre-norm block: the names its norm may have, and the names its body may have.
-_ROLES = {
-    "attention": (("input_layernorm", "ln_1"), ("self_attn", "attention", "attn")),
-    "mlp": (("post_attention_layernorm", "ln_2"), ("mlp", "block_sparse_moe", "feed_forward")),
-}
+_ATTENTION, _MLP = ("self_attn", "attention", "attn"), ("mlp", "block_sparse_moe", "feed_forward")
+# The parts of each branch of a block, by the names that they may have. Gemma 2 has the second.
+_LAYOUTS = (
+    {
+        "attention": (("input_layernorm", "ln_1"), _ATTENTION),
+        "mlp": (("post_attention_layernorm", "ln_2"), _MLP),
+    },
+    {
+        "attention": (("input_layernorm",), _ATTENTION, ("post_attention_layernorm",)),
+        "mlp": (("pre_feedforward_layernorm",), _MLP, ("post_feedforward_layernorm",)),
+    },
+)
 _KEYS_OR_VALUES = re.compile(r"(\w+\.)?(k_proj|v_proj|v_router|v_experts|kv_\w+)\.")
 _FUSED_QKV = re.compile(r"(qkv_proj|query_key_value|c_attn)\.")
 _EXPERTS = re.compile(r"experts\.")
@@ -27,7 +34,12 @@ class Branch:
     name: str
     norm: nn.Module
     body: nn.Module
+    last: nn.Module  # the body, or the norm that follows it
     flops: int  # the weight FLOPs that skipping one token would save
+
+    @property
+    def attends(self) -> bool:
+        return self.name.endswith("attention")
 
 
 def find_blocks(model: Any) -> tuple[nn.Module, nn.ModuleList]:
@@ -45,24 +57,27 @@ def find_blocks(model: Any) -> tuple[nn.Module, nn.ModuleList]:
 
 def find_branches(model: Any) -> list[Branch]:
     """Every block's attention and MLP branch, in the order in which they run."""
-    branches = []
-    for layer, block in enumerate(find_blocks(model)[1]):
-        parts = {name: child for name, child in block.named_children() if list(child.parameters())}
+    return [
+        Branch(f"{layer}.{role}", *parts[:2], parts[-1], _skippable_flops(parts[1], model.config))
+        for layer, block in enumerate(find_blocks(model)[1])
+        for role, parts in _parts_by_role(block).items()
+    ]
+
+
+def _parts_by_role(block: nn.Module) -> dict[str, Any]:
+    held = {name: child for name, child in block.named_children() if list(child.parameters())}
+    for layout in _LAYOUTS:
         found = {
-            role: [next((parts[name] for name in names if name in parts), None) for names in pair]
-            for role, pair in _ROLES.items()
+            role: [next((name for name in names if name in held), "") for names in parts]
+            for role, parts in layout.items()
         }
-        for role, (norm, body) in found.items():
-            # A fifth part is usually a norm after the branch, which would undo the gate's scaling.
-            if norm is None or body is None or len(parts) != 4:
-                raise UnsupportedModelError(
-                    "GateSkip needs blocks made of a norm, an attention, a norm and an MLP, but "
-                    f"{type(block).__name__} holds {', '.join(parts)}. "
-                    "Set gateskip.enabled=false to train this model without gates."
-                )
-            flops = _skippable_flops(body, model.config)
-            branches.append(Branch(f"{layer}.{role}", norm, body, flops))
-    return branches
+        if {name for names in found.values() for name in names} == held.keys():
+            return {role: [held[name] for name in names] for role, names in found.items()}
+    raise UnsupportedModelError(
+        "GateSkip needs blocks of an attention and an MLP, each after a norm of its own, but "
+        f"{type(block).__name__} holds {', '.join(held)}. "
+        "Set gateskip.enabled=false to train this model without gates."
+    )
 
 
 def named_arguments(

@@ -203,6 +203,7 @@ def test_a_wrong_width_is_refused():
         attach(tiny.model(), gateskip=GateSkipConfig(n_embd=32))
 
 
-def test_a_block_with_norms_after_its_branches_is_refused():
-    with pytest.raises(UnsupportedModelError, match="post_feedforward_layernorm"):
-        attach(tiny.model("gemma2"), gateskip=GateSkipConfig())
+@pytest.mark.parametrize("kind", ["phi", "olmo2", "lfm2"])
+def test_a_block_of_another_layout_is_refused_with_its_parts(kind):
+    with pytest.raises(UnsupportedModelError, match=r"Layer holds \w+, .*gateskip.enabled=false"):
+        attach(tiny.model(kind), gateskip=GateSkipConfig())

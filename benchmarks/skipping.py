@@ -1,0 +1,132 @@
+"""Inference with a fifth of the skippable FLOPs skipped, against the same weights without gates."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.shapes import Shapes, build_model
+from benchmarks.timing import Figures, WrongResultError, device
+from megaplug.config import GateSkipConfig, GenerateConfig
+from megaplug.evaluation import timing
+from megaplug.gateskip.gates import Gates, gates_of, install_gates
+from megaplug.gateskip.skipping import way_to_skip
+
+BUDGET, THRESHOLD, ROUNDS = 0.8, 4.0, 5
+# The percentage of tokens that each layer's attention and MLP keep in a trained SmolLM2-135M.
+TRAINED_SHARES = (
+    (100, 100, 95, 65, 75, 75, 65, 55, 85, 75, 85, 85, 85, 85, 75, 85, 85, 75, 85, 95, 85, 95, 95, 85, 100, 85, 75, 100, 85, 85),
+    (100, 65, 65, 45, 55, 55, 55, 65, 75, 75, 75, 85, 75, 75, 75, 75, 75, 75, 85, 95, 85, 85, 85, 85, 85, 85, 85, 95, 85, 100),
+)  # fmt: skip
+
+
+def measure(shapes: Shapes) -> Figures:
+    model = build_model(shapes.models["dense"], shapes.seq_len).eval().requires_grad_(False)
+    ids = torch.randint(model.config.vocab_size, (shapes.rows, shapes.seq_len), device=device())
+    models = {"ungated": timing.ungated_twin(model), "gated": model}
+    models["ungated, our kernels"] = _without_gates_on_our_kernels(timing.ungated_twin(model))
+    gates = install_gates(model, GateSkipConfig(budget_start=BUDGET, budget_end=BUDGET))
+    gates.weight.requires_grad_(False).normal_(std=model.config.hidden_size**-0.5)
+
+    rows = {}
+    for compile in (True, False) if ids.is_cuda else (False,):
+        how = "" if compile else ", not compiled"
+        _shape_like_trained(model, gates, ids)
+        _check(model, gates, ids[:1])
+        speeds = {name: functools.partial(_prefill, m, ids, compile) for name, m in models.items()}
+        rows[f"prefill{how}"] = timing.by_turns(speeds, 2 * ROUNDS) | {"kept": _kept(model, ids)}
+        for batch in shapes.skipping_batches if compile else (1,):
+            rows[f"decode, B = {batch}{how}"] = _decode(models, gates, batch, compile, shapes)
+        print(rows, flush=True)
+    return rows
+
+
+def _prefill(model: Any, ids: Tensor, compile: bool, _: int) -> float:
+    return timing.prefill_speed(model, ids, compile, passes=3)
+
+
+def _decode(models: Figures, gates: Gates, batch: int, compile: bool, shapes: Shapes) -> Figures:
+    """Each round writes from the same prompts, so gates that were set on one round fit the next."""
+    model, length = models["gated"], shapes.prompt_tokens
+    config = GenerateConfig([], shapes.new_tokens, compile=compile)
+    prompts = torch.randint(model.config.vocab_size, (batch, length)).tolist()
+    texts: list[list[int]] = []
+
+    def speed(name: str, seed: int) -> float:
+        tokens_per_s, written = timing.decode_speed(models[name], prompts, config, seed)
+        if name == "gated":
+            texts.extend(prompt + row for prompt, row in zip(prompts, written, strict=True))
+        return tokens_per_s
+
+    torch.compiler.reset()
+    speed("gated", 0)
+    _shape_like_trained(model, gates, torch.tensor(texts[:8], device=device()), length)
+    texts.clear()
+    speeds = timing.by_turns({name: functools.partial(speed, name) for name in models}, ROUNDS)
+    return speeds | {"kept": _kept(model, torch.tensor(texts[-16:], device=device()), length)}
+
+
+def _logits(model: Any, ids: Tensor, start: int) -> Tensor:
+    """(branches, tokens) gate logits from position `start` on."""
+    gates = gates_of(model)
+    assert gates is not None
+    with torch.no_grad(), gates.masking():
+        model(ids, use_cache=False, logits_to_keep=1)
+    return torch.stack([site.logit[:, start:].flatten() for site in gates.sites])
+
+
+def _kept(model: Any, ids: Tensor, start: int = 1) -> float:
+    shares = (_logits(model, ids, start) >= model.gateskip.threshold).float().mean(1)
+    return float((shares * model.gateskip.costs).sum() / model.gateskip.costs.sum())
+
+
+def _shape_like_trained(model: Any, gates: Gates, ids: Tensor, start: int = 1) -> None:
+    """Moves the random gates' biases until each branch skips as the trained one at its depth does,
+    times the factor that meets the budget."""
+    trained = torch.tensor(TRAINED_SHARES)[None] / 100
+    layers = len(gates.names) // 2
+    resampled = torch.nn.functional.interpolate(trained, layers, mode="linear", align_corners=True)
+    skipped = 1 - resampled[0].T.flatten().to(ids.device)
+    skipped *= (1 - BUDGET) * gates.costs.sum() / (skipped * gates.costs).sum()
+    gates.threshold.fill_(THRESHOLD)
+    for _ in range(8):
+        logits = _logits(model, ids, start).sort().values
+        edges = logits.gather(1, (skipped * logits.shape[1]).long()[:, None])[:, 0]
+        gates.bias.data += THRESHOLD - edges + (skipped == 0)
+
+
+@torch.no_grad()
+def _check(model: Any, gates: Gates, ids: Tensor) -> None:
+    """Random weights carry each flipped mask onward, so for this no gate may be near its edge."""
+    bias = gates.bias.clone()
+    gates.bias.data.copy_(torch.where(torch.arange(len(bias)) % 5 == 4, -50, 50))
+    skipped = model(ids, use_cache=False, logits_to_keep=64).logits.float()
+    with gates.masking():
+        masked = model(ids, use_cache=False, logits_to_keep=64).logits.float()
+    gates.bias.data.copy_(bias)
+    if not (error := float((skipped - masked).norm() / masked.norm())) < 0.1:
+        raise WrongResultError(f"skipping is {error:.2g} from masking")
+
+
+def _without_gates_on_our_kernels(model: Any) -> Any:
+    """The skipping kernels are not cuBLAS. So that their own speed does not pass for a gain, this
+    model runs on them with every token kept, and computes no gate."""
+    gates = install_gates(model, GateSkipConfig())
+    for hook in gates.hooks:
+        hook.remove()
+
+    @functools.cache
+    def keep_all(way: Any, tokens: int) -> Any:
+        ones = torch.ones(tokens, model.config.hidden_size, dtype=model.dtype, device=model.device)
+        return way(ones, gates.weight[0] * 0, gates.bias[0], gates.threshold, ones[:, 0].bool())
+
+    def begin(_: Any, args: Any, kwargs: Figures) -> None:
+        way: Any = way_to_skip(kwargs["input_ids"], model.dtype)
+        gates.skipper.begin(way)
+        for site in gates.sites:
+            site.choice = keep_all(way, kwargs["input_ids"].numel())
+
+    model.model.register_forward_pre_hook(begin, with_kwargs=True)
+    model.model.register_forward_hook(gates.skipper.end)
+    return model

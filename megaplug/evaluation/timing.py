@@ -1,0 +1,80 @@
+"""How fast models read a prompt and write tokens, measured by turns."""
+
+import copy
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from megaplug.config import GenerateConfig
+from megaplug.evaluation.decoding import EAGER_STEPS
+from megaplug.evaluation.generation import continue_tokens
+from megaplug.gateskip.gates import remove_gates
+from megaplug.models import backends
+from megaplug.models.compiling import compiled
+from megaplug.models.modes import evaluating, overriding
+from megaplug.models.structure import find_blocks
+
+Name = TypeVar("Name")
+
+UNTIMED_STEPS = EAGER_STEPS + 2  # the prompt's, and those up to the capture of a CUDA graph
+
+
+def ungated_twin(model: Any) -> Any:
+    """The same weights, not copied, in a model without gates or their hooks."""
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    remove_gates(twin)
+    return twin
+
+
+def prefill_speed(model: Any, ids: Tensor, compile: bool, passes: int = 1) -> float:
+    """Tokens a second through the blocks, with logits for each row's last."""
+    with ExitStack() as stack:
+        stack.enter_context(evaluating(model))
+        stack.enter_context(backends.using(model, None))
+        for block in find_blocks(model)[1] if compile else ():
+            stack.enter_context(overriding(block, "forward", compiled(block.forward)))
+        began = _now_s(model)
+        for _ in range(passes):
+            model(input_ids=ids, use_cache=False, logits_to_keep=1)
+        return passes * ids.numel() / (_now_s(model) - began)
+
+
+def decode_speed(
+    model: Any, prompts: list[list[int]], config: GenerateConfig, seed: int
+) -> tuple[float, list[list[int]]]:
+    """Tokens a second once the decode loop is under way, and what it wrote."""
+    began: list[float] = []
+
+    def watch(steps_done: int) -> None:
+        if steps_done == UNTIMED_STEPS:
+            began.append(_now_s(model))
+
+    vocab = model.get_input_embeddings().num_embeddings
+    written = continue_tokens(model, prompts, config, seed, vocab, None, watch)
+    tokens = len(prompts) * (config.max_new_tokens - UNTIMED_STEPS)
+    return tokens / (_now_s(model) - began[0]), written
+
+
+def by_turns(measures: Mapping[Name, Callable[[int], float]], rounds: int) -> dict[Name, float]:
+    """Each one's median over the rounds, after one that warms up. They are given its number.
+
+    A device's speed depends on the work just before, so each round has a new order.
+    """
+    shuffler = random.Random(0)
+    results: dict[Name, list[float]] = {name: [] for name in measures}
+    for number in range(rounds + 1):
+        for name in shuffler.sample(list(measures), len(measures)):
+            results[name].append(measures[name](number))
+    return {name: statistics.median(values[1:]) for name, values in results.items()}
+
+
+def _now_s(model: Any) -> float:
+    if model.device.type == "cuda":
+        torch.cuda.synchronize(model.device)
+    return time.perf_counter()

@@ -1,0 +1,98 @@
+"""A gate's verdict on each token, and a linear layer that multiplies only the tokens it keeps.
+
+The verdict is a scale for each row, and 0 skips the row. The kernels read it on the device, so the
+host never waits and a CUDA graph can hold them.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megaplug.kernels.support import has_kernels
+
+NORM_EPS = 1e-6
+
+
+def gate_scales(
+    residual: Tensor, weight: Tensor, bias: Tensor, threshold: Tensor, forced: Tensor
+) -> Tensor:
+    """(n, hidden), the gate's fp32 (hidden,) and (), and (n,) rows that may not skip -> (n,)."""
+    if not torch.compiler.is_compiling() and has_kernels(residual):
+        from megaplug.kernels import kept_rows_triton
+
+        return kept_rows_triton.launch_gate(residual, weight, bias, threshold, forced)
+    wide = residual.float()  # as sums, which the compiler fuses with those of the branch's norm
+    logits = (wide * weight).sum(-1) * (wide.square().mean(-1) + NORM_EPS).rsqrt() + bias
+    return torch.where((logits >= threshold) | forced, logits.sigmoid(), 0).to(residual.dtype)
+
+
+def list_rows(scales: Tensor) -> Tensor:
+    """(n,) -> (n + 1,) int32: the kept rows, the others from last to first, and how many are kept."""
+    listed: Tensor = torch.ops.megaplug.list_rows(scales)
+    return listed
+
+
+def kept_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scales: Tensor,
+    listed: Tensor | None,
+    gate: Tensor | None = None,
+) -> Tensor:
+    """`x @ weight.T + bias` in the kept rows, and zeros in the others.
+
+    A single row needs no `listed`. With a `gate` like `weight`, the result is multiplied by
+    `silu(x @ gate.T)`, as in the first half of Llama's MLP.
+    """
+    rows = x.reshape(-1, x.shape[-1])
+    out: Tensor = torch.ops.megaplug.kept_linear(rows, weight, bias, scales, listed, gate)
+    return out.view(*x.shape[:-1], -1)
+
+
+def _list_rows(scales: Tensor) -> Tensor:
+    if has_kernels(scales):
+        from megaplug.kernels import kept_rows_triton
+
+        return kept_rows_triton.launch_listing(scales)
+    kept, skipped = scales.nonzero()[:, 0], (scales == 0).nonzero()[:, 0]
+    return torch.cat([kept, skipped.flip(0), kept.new_tensor([len(kept)])]).int()
+
+
+def _kept_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scales: Tensor,
+    listed: Tensor | None,
+    gate: Tensor | None,
+) -> Tensor:
+    if has_kernels(x):
+        from megaplug.kernels import kept_rows_triton
+
+        return kept_rows_triton.launch_linear(x, weight, bias, scales, listed, gate)
+    out, kept = x.new_zeros(len(x), len(weight)), scales != 0
+    product = F.linear(x[kept], weight, bias)
+    out[kept] = product if gate is None else product * F.silu(F.linear(x[kept], gate))
+    return out
+
+
+# Operators of their own, so that the compiler leaves them whole.
+_LIBRARY = torch.library.Library("megaplug", "FRAGMENT")
+_LIBRARY.define("list_rows(Tensor scales) -> Tensor")
+_LIBRARY.define(
+    "kept_linear(Tensor x, Tensor weight, Tensor? bias, Tensor scales, Tensor? listed, "
+    "Tensor? gate) -> Tensor"
+)
+_LIBRARY.impl("list_rows", _list_rows, "CompositeExplicitAutograd")
+_LIBRARY.impl("kept_linear", _kept_linear, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "megaplug::list_rows",
+    lambda scales: scales.new_empty(scales.shape[0] + 1, dtype=torch.int32),
+    lib=_LIBRARY,
+)
+torch.library.register_fake(
+    "megaplug::kept_linear",
+    lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]),
+    lib=_LIBRARY,
+)

@@ -1,0 +1,229 @@
+"""Matmuls that leave early.
+
+For one row, each program reads the row's scale before it touches the weight. For many, a list has
+the kept rows first. One program a multiprocessor walks as many tiles as the list's count asks for,
+gathering rows as it loads and scattering them as it stores.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megaplug.kernels import tiles
+from megaplug.kernels.kept_rows import NORM_EPS
+from megaplug.kernels.tiles import LOG2_E, Tiling
+
+LISTING_BLOCK = 4096
+ROW_TILES_TOGETHER = tl.constexpr(8)  # they share each part of the weight while it is in the cache
+
+
+@triton.jit
+def gate_kernel(
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    threshold_ptr: tl.tensor,
+    forced_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EPS: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    x = tl.load(residual_ptr + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    product = tl.sum(x * tl.load(weight_ptr + columns, columns < WIDTH, 0.0))
+    logit = product * tl.rsqrt(tl.sum(x * x) / WIDTH + EPS) + tl.load(bias_ptr)
+    kept = (logit >= tl.load(threshold_ptr)) | (tl.load(forced_ptr + row) != 0)
+    tl.store(scales_ptr + row, tl.where(kept, tl.sigmoid(logit), 0.0))
+
+
+@triton.jit
+def listing_kernel(
+    scales_ptr: tl.tensor, listed_ptr: tl.tensor, height: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    count = 0
+    start = 0
+    while start < height:
+        rows = start + tl.arange(0, BLOCK)
+        kept = (tl.load(scales_ptr + rows, rows < height, 0.0) != 0).to(tl.int32)
+        before = count + tl.cumsum(kept, 0) - kept
+        places = tl.where(kept > 0, before, height - 1 - (rows - before))
+        tl.store(listed_ptr + places, rows, rows < height)
+        count += tl.sum(kept)
+        start += BLOCK
+    tl.store(listed_ptr + height, count)
+
+
+@triton.jit
+def _silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.fdiv(1.0, 1 + tl.exp2(x * -LOG2_E))
+
+
+@triton.jit
+def one_row_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUTPUT_STRIDE: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    out = tl.zeros((COLUMNS,), tl.float32)
+    if tl.load(scales_ptr) != 0:
+        starts = (columns % OUTPUTS).to(tl.int64)[:, None] * OUTPUT_STRIDE
+        sums, gate_sums = (
+            tl.zeros((COLUMNS, DEPTH), tl.float32),
+            tl.zeros((COLUMNS, DEPTH), tl.float32),
+        )
+        for start in tl.static_range(0, WIDTH, DEPTH):
+            depths = start + tl.arange(0, DEPTH)[None, :]
+            x = tl.load(x_ptr + depths, depths < WIDTH, 0.0).to(tl.float32)
+            offsets = starts + depths * INPUT_STRIDE
+            sums += x * tl.load(weight_ptr + offsets, depths < WIDTH, 0.0).to(tl.float32)
+            if gate_ptr is not None:
+                gate_sums += x * tl.load(gate_ptr + offsets, depths < WIDTH, 0.0).to(tl.float32)
+        out = tl.sum(sums, 1)
+        if bias_ptr is not None:
+            out += tl.load(bias_ptr + columns % OUTPUTS)
+        if gate_ptr is not None:
+            gate = tl.sum(gate_sums, 1)
+            out *= _silu(gate)
+    tl.store(out_ptr + columns, out, columns < OUTPUTS)
+
+
+@triton.jit
+def _place(tile: tl.tensor, down: tl.tensor, across: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    first = tl.cast(tile, tl.int32) // (ROW_TILES_TOGETHER * across) * ROW_TILES_TOGETHER
+    together = tl.minimum(down - first, ROW_TILES_TOGETHER)
+    within = tile - first * across
+    return first + within % together, within // together
+
+
+@triton.jit
+def rows_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    listed_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    height: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUTPUT_STRIDE: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    # With a gate, a tile's columns are the weight's and the gate's by turns.
+    PAIR: tl.constexpr = 1 if gate_ptr is None else 2
+    WRITTEN: tl.constexpr = COLUMNS // PAIR
+    ACROSS: tl.constexpr = (OUTPUTS + WRITTEN - 1) // WRITTEN
+    count = tl.load(listed_ptr + height)
+    down = tl.cdiv(count, ROWS)
+    for tile in range(tl.program_id(0), down * ACROSS, tl.num_programs(0)):
+        row_tile, column_tile = _place(tile, down, ACROSS)
+        rows = tl.load(listed_ptr + tl.minimum(row_tile * ROWS + tl.arange(0, ROWS), count - 1))
+        lefts = x_ptr + rows.to(tl.int64) * WIDTH
+        turns = tl.arange(0, COLUMNS)
+        starts = ((column_tile * WRITTEN + turns // PAIR) % OUTPUTS).to(tl.int64) * OUTPUT_STRIDE
+        rights = weight_ptr + starts
+        if gate_ptr is not None:
+            rights = tl.where(turns % 2 == 0, rights, gate_ptr + starts)
+        out = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in range(0, WIDTH, DEPTH):
+            depths = start + tl.arange(0, DEPTH)
+            inside = (depths < WIDTH) | (WIDTH % DEPTH == 0)
+            left = tl.load(lefts[:, None] + depths[None, :], inside[None, :], 0.0)
+            right = tl.load(rights[None, :] + depths[:, None] * INPUT_STRIDE, inside[:, None], 0.0)
+            out = tl.dot(left, right, out, input_precision="ieee")
+
+        places = row_tile * ROWS + tl.arange(0, ROWS)
+        columns = column_tile * WRITTEN + tl.arange(0, WRITTEN)
+        product = out
+        if gate_ptr is not None:
+            product, gate = out.reshape(ROWS, WRITTEN, 2).split()
+        if bias_ptr is not None:
+            product += tl.load(bias_ptr + columns % OUTPUTS)[None, :]
+        if gate_ptr is not None:
+            product *= _silu(gate)
+        written = (places < count)[:, None] & (columns < OUTPUTS)[None, :]
+        tl.store(
+            out_ptr + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :], product, written
+        )
+
+    for place in range(count + tl.program_id(0), height, tl.num_programs(0)):
+        row_ptr = out_ptr + tl.load(listed_ptr + place).to(tl.int64) * OUTPUTS
+        for first in range(0, OUTPUTS, 2048):
+            line = first + tl.arange(0, 2048)
+            tl.store(row_ptr + line, 0.0, line < OUTPUTS)
+
+
+def launch_gate(
+    residual: Tensor, weight: Tensor, bias: Tensor, threshold: Tensor, forced: Tensor
+) -> Tensor:
+    height, width = residual.shape
+    scales = residual.new_empty(height)
+    with torch.cuda.device_of(residual):
+        gate_kernel[(height,)](
+            *(residual.contiguous(), weight, bias, threshold, forced.contiguous(), scales),
+            *(width, triton.next_power_of_2(width), NORM_EPS),
+        )
+    return scales
+
+
+def launch_listing(scales: Tensor) -> Tensor:
+    listed = scales.new_empty(len(scales) + 1, dtype=torch.int32)
+    block = LISTING_BLOCK if len(scales) > 256 else 256
+    with torch.cuda.device_of(scales):
+        listing_kernel[(1,)](scales.contiguous(), listed, len(scales), block, num_warps=8)
+    return listed
+
+
+def launch_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scales: Tensor,
+    listed: Tensor | None,
+    gate: Tensor | None,
+) -> Tensor:
+    if gate is not None and gate.stride() != weight.stride():
+        weight, gate = weight.contiguous(), gate.contiguous()
+    x, out = x.contiguous(), x.new_empty(len(x), len(weight))
+    shape, pair = (*weight.shape, *weight.stride()), 1 if gate is None else 2
+    with torch.cuda.device_of(x):
+        if listed is None:
+            columns, depth, warps = one_row_tiling(weight, pair)
+            one_row_kernel[(triton.cdiv(len(weight), columns),)](
+                x, weight, gate, bias, scales, out, *shape, columns, depth, num_warps=warps
+            )
+            return out
+        tiling = rows_tiling(x)
+        most = triton.cdiv(len(x), tiling.rows) * triton.cdiv(len(weight) * pair, tiling.columns)
+        rows_kernel[(min(most, tiles.limits(x.device)[0] * PER_SM),)](
+            *(x, weight, gate, bias, listed, out, len(x), *shape),
+            *(tiling.rows, tiling.columns, tiling.depth),
+            **tiling.options,
+        )
+    return out
+
+
+PER_SM = 1
+
+
+def one_row_tiling(weight: Tensor, pair: int) -> tuple[int, int, int]:
+    return (2, 2048, 4) if weight.stride(1) == 1 else (16, 512, 8)
+
+
+def rows_tiling(x: Tensor) -> Tiling:
+    return Tiling.of(x)

@@ -1,0 +1,46 @@
+"""Attention for one new token a row, over a static cache."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megaplug.kernels.support import has_kernels
+
+LARGEST_HEAD = 128
+
+
+def token_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, kept: Tensor | None
+) -> Tensor:
+    """(batch, key heads, heads a key head, size) queries, and as many results.
+
+    `key` and `value` are (batch, key heads, room, size), and `mask` is (batch or 1, 1, 1, room).
+    The kernel reads no masked place, and nothing for a row whose `kept` is 0.
+    """
+    size = query.shape[-1]
+    fits = mask.dtype == torch.bool and size == value.shape[-1] <= LARGEST_HEAD
+    if fits and query.is_cuda and query.dtype == key.dtype == torch.bfloat16:
+        mixed: Tensor = torch.ops.megaplug.token_attention(query, key, value, mask, scale, kept)
+        return mixed
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+
+
+def _token_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, kept: Tensor | None
+) -> Tensor:
+    if not has_kernels(query):
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale).contiguous()
+    from megaplug.kernels import token_attention_triton
+
+    return token_attention_triton.launch(query, key, value, mask, scale, kept)
+
+
+_LIBRARY = torch.library.Library("megaplug", "FRAGMENT")
+_LIBRARY.define(
+    "token_attention(Tensor query, Tensor key, Tensor value, Tensor mask, float scale, "
+    "Tensor? kept) -> Tensor"
+)
+_LIBRARY.impl("token_attention", _token_attention, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "megaplug::token_attention", lambda query, *_: query.new_empty(query.shape), lib=_LIBRARY
+)
