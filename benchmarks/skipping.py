@@ -25,7 +25,7 @@ def measure(shapes: Shapes) -> Figures:
     model = build_model(shapes.models["dense"], shapes.seq_len).eval().requires_grad_(False)
     ids = torch.randint(model.config.vocab_size, (shapes.rows, shapes.seq_len), device=device())
     models = {"ungated": timing.ungated_twin(model), "gated": model}
-    models["ungated, our kernels"] = _without_gates_on_our_kernels(timing.ungated_twin(model))
+    on_our_kernels = _without_gates_on_our_kernels(timing.ungated_twin(model))
     gates = install_gates(model, GateSkipConfig(budget_start=BUDGET, budget_end=BUDGET))
     gates.weight.requires_grad_(False).normal_(std=model.config.hidden_size**-0.5)
 
@@ -37,7 +37,9 @@ def measure(shapes: Shapes) -> Figures:
         speeds = {name: functools.partial(_prefill, m, ids, compile) for name, m in models.items()}
         rows[f"prefill{how}"] = timing.by_turns(speeds, 2 * ROUNDS) | {"kept": _kept(model, ids)}
         for batch in shapes.skipping_batches if compile else (1,):
-            rows[f"decode, B = {batch}{how}"] = _decode(models, gates, batch, compile, shapes)
+            rows[f"decode, B = {batch}{how}"] = _decode(
+                models | {"ungated, our kernels": on_our_kernels}, gates, batch, compile, shapes
+            )
         print(rows, flush=True)
     return rows
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, StaticLayer
 
 from megaplug.errors import UnsupportedModelError
+from megaplug.gateskip.gates import gates_of
 from megaplug.models import backends
 from megaplug.models.compiling import compiled
 from megaplug.models.modes import overriding
@@ -56,6 +57,8 @@ def decode(
             raise UnsupportedModelError(
                 "This model adds layers to its cache, so it cannot generate."
             )
+        if (gates := gates_of(model)) is not None:
+            stack.enter_context(gates.continuing(len(prompts)))
         if compile and static:
             stack.enter_context(_compiled_blocks(model, state.cache))
 

@@ -33,15 +33,16 @@ def ungated_twin(model: Any) -> Any:
 
 
 def prefill_speed(model: Any, ids: Tensor, compile: bool, passes: int = 1) -> float:
-    """Tokens a second through the blocks, with logits for each row's last."""
+    """Tokens a second up to the head, which a prompt needs for one token only."""
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
         stack.enter_context(backends.using(model, None))
-        for block in find_blocks(model)[1] if compile else ():
-            stack.enter_context(overriding(block, "forward", compiled(block.forward)))
+        decoder, blocks = find_blocks(model)
+        for block in blocks if compile else ():
+            stack.enter_context(overriding(block, "forward", compiled(block.forward, gathers=True)))
         began = _now_s(model)
         for _ in range(passes):
-            model(input_ids=ids, use_cache=False, logits_to_keep=1)
+            decoder(input_ids=ids, use_cache=False)
         return passes * ids.numel() / (_now_s(model) - began)
 
 

@@ -32,11 +32,28 @@ class OnHost:
     def __init__(self, residual: Tensor, *gate: Any) -> None:
         self.scales = gate_scales(residual.flatten(0, -2), *gate)
         self.rows: Tensor | None = None
-        if not torch.compiler.is_compiling():  # which would compile anew for each count
-            rows = self.scales.nonzero()[:, 0]
-            self.rows = rows if len(rows) < len(self.scales) else None
+        self.empty, self._kept = False, self.scales != 0
+        if not torch.compiler.is_compiling():
+            rows = self._kept.nonzero()[:, 0]
+            self.rows, self.empty = rows if len(rows) < len(self._kept) else None, not len(rows)
+        elif torch._dynamo.config.capture_dynamic_output_shape_ops:
+            # Compiled code cannot ask whether the count is 0, so the first row is always computed.
+            self._kept = self._kept | (torch.arange(len(self._kept), device=residual.device) == 0)
+            self.rows = self._kept.nonzero()[:, 0]
+            torch._check(self.rows.shape[0] > 0)
 
     scaled = OnDevice.scaled
+
+    def scattered(self, values: Tensor) -> Tensor:
+        """A row for each kept token -> one for each token, with zeros for the skipped."""
+        assert self.rows is not None
+        if not torch.compiler.is_compiling():
+            whole = values.new_zeros(len(self._kept), values.shape[1])
+            return whole.index_copy_(0, self.rows, values)
+        # As a gather, it fuses into whatever reads it.
+        numbers = torch.arange(self.rows.shape[0], device=values.device)
+        places = numbers.new_zeros(len(self._kept)).index_copy(0, self.rows, numbers)
+        return torch.where(self._kept[:, None], values[places], 0)
 
 
 class OneToken:
@@ -51,7 +68,10 @@ class OneToken:
         logit = state.dot(weight).item() / size + bias.item()
         kept = logit >= threshold.item() or forced.item()
         self.scale = (1 + math.tanh(logit / 2)) / 2 if kept else 0.0
-        self.rows = None if kept else self._NONE
+        self.rows, self.empty = None if kept else self._NONE, not kept
 
     def scaled(self, update: Tensor) -> Tensor:
         return update * self.scale
+
+    def scattered(self, values: Tensor) -> Tensor:
+        return values.new_zeros(1, values.shape[1])

@@ -63,6 +63,7 @@ class Gates(nn.Module):
         self.sites = [Site() for _ in flops]
         self._pass: _Pass | None = None
         self._bypassed = self._masks_only = False
+        self._continued: tuple[Tensor, Tensor] | None = None
         self.skipper = Skipper([], [])
 
     @property
@@ -77,6 +78,8 @@ class Gates(nn.Module):
                 f"The gates were cast to {self.weight.dtype}. Before sharding the model, give them "
                 "a unit of their own with no mixed precision: fully_shard(handle.gates)."
             )
+        if not torch.is_grad_enabled():
+            return self.weight, self.bias
         return self.weight.clone(), self.bias.clone()
 
     def sparsity_loss(self) -> Tensor:
@@ -138,6 +141,16 @@ class Gates(nn.Module):
         finally:
             self._masks_only = before
 
+    @contextmanager
+    def continuing(self, rows: int) -> Iterator[None]:
+        """Promises that each pass adds one token to as many texts, which spares it a search."""
+        real = self.threshold.new_ones((rows, 1), dtype=torch.bool)
+        self._continued = real, ~real
+        try:
+            yield
+        finally:
+            self._continued = None
+
     def _open_pass(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._forget_pass()
         if self._bypassed:
@@ -147,12 +160,14 @@ class Gates(nn.Module):
         masking = not self.training or self.config.mask_in_training
         threshold = self.threshold if masking else -math.inf
         # A document's first token is the one that later tokens attend to most, so it never skips.
-        real, first = real_and_first(inputs, cache_in(inputs))
+        real, first = self._continued or real_and_first(inputs, cache_in(inputs))
         if self._may_skip(decoder, inputs) and (way := way_to_skip(real, decoder.dtype)):
             self.skipper.begin(way)
             first = first.flatten()
         else:
-            self._pass = _Pass(threshold, real, first, bias.requires_grad)
+            self._pass = _Pass(
+                threshold, real, first, bias.requires_grad and torch.is_grad_enabled()
+            )
         for site, row, offset in zip(self.sites, weight.unbind(), bias.unbind(), strict=True):
             site.given = row, offset, threshold, first
 

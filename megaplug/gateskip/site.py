@@ -51,7 +51,7 @@ class Site:
     def kept_tokens(self) -> Any:
         if self.way is OnDevice:
             return self.choice.scales
-        return False if self.choice.rows is not None and not len(self.choice.rows) else None
+        return False if self.choice.empty else None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(Site())  # a live graph cannot be copied

@@ -43,6 +43,8 @@ _FUSED: dict[str, tuple[str, Callable[[Any], tuple[int, int]]]] = {
     ),
 }
 _ABSENT = object()
+# cuBLAS is a fifth faster than our kernel, but the host must wait to tell it how many rows are kept.
+WORTH_WAITING_TOKENS = 4096
 
 
 def way_to_skip(tokens: Tensor, dtype: torch.dtype) -> type[Choice] | None:
@@ -51,9 +53,10 @@ def way_to_skip(tokens: Tensor, dtype: torch.dtype) -> type[Choice] | None:
         return OneToken if tokens.shape == (1, 1) else OnHost
     if not tokens.is_cuda:
         return None
-    if dtype == torch.bfloat16 and serves(tokens.device) and not torch.is_autocast_enabled("cuda"):
-        return OnDevice
     may_wait = tokens.shape[1] > 1 and not torch.cuda.is_current_stream_capturing()
+    fits = dtype == torch.bfloat16 and not torch.is_autocast_enabled("cuda")
+    if fits and serves(tokens.device) and not (may_wait and tokens.numel() >= WORTH_WAITING_TOKENS):
+        return OnDevice
     return OnHost if may_wait else None
 
 
@@ -109,17 +112,18 @@ def _gathered(
     site: Any, forward: Callable[..., Any], width: int | None, x: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """A layer with `width` outputs, or a whole MLP, on the kept tokens as one sequence."""
-    rows = site.choice.rows
-    if rows is None or args or kwargs:
+    choice = site.choice
+    if choice.rows is None or args or kwargs:
         output = forward(x, *args, **kwargs)
-    elif not len(rows) and (width or site.mlp_returns is not None):
+    elif choice.empty and (width or site.mlp_returns is not None):
         zeros = x.new_zeros(*x.shape[:-1], width or x.shape[-1])
         return zeros if width or not site.mlp_returns else (zeros, *[None] * site.mlp_returns)
     else:
         tokens = x.flatten(0, -2)
-        output = forward(tokens[rows][None] if len(rows) else tokens[None, :1])
+        output = forward(tokens[None, :1] if choice.empty else tokens[choice.rows][None])
         update, *others = output if isinstance(output, tuple) else [output]
-        update = _scattered(update.flatten(0, -2)[: len(rows)], rows, x)
+        update = update.flatten(0, -2)
+        update = choice.scattered(update[:0] if choice.empty else update).view(*x.shape[:-1], -1)
         output = (update, *others) if isinstance(output, tuple) else update
     if not width and site.mlp_returns is None:
         site.mlp_returns = len(output) - 1 if isinstance(output, tuple) else 0
@@ -132,13 +136,9 @@ def _queries_gathered(site: Any, layer: Any, groups: int, queries: int, x: Tenso
     weight, tokens = _matrix(layer).unflatten(0, (groups, -1)), x.flatten(0, -2)
     own = (tokens[rows] @ weight[:, :queries].mT).transpose(0, 1)
     shared = (tokens @ weight[:, queries:].mT).transpose(0, 1)
-    whole = torch.cat([_scattered(own, rows, tokens), shared], -1).view(*x.shape[:-1], -1)
+    own = site.choice.scattered(own.flatten(1)).unflatten(1, (groups, queries))
+    whole = torch.cat([own, shared], -1).view(*x.shape[:-1], -1)
     return whole if layer.bias is None else whole.add_(layer.bias)
-
-
-def _scattered(values: Tensor, rows: Tensor, like: Tensor) -> Tensor:
-    whole = values.new_zeros(like.shape[:-1].numel(), *values.shape[1:])
-    return whole.index_copy_(0, rows, values).unflatten(0, like.shape[:-1])
 
 
 def _on_device(site: Site, branch: Branch) -> Iterator[StandIn]:
@@ -149,6 +149,8 @@ def _on_device(site: Site, branch: Branch) -> Iterator[StandIn]:
     for name, layer in branch.body.named_children():
         if name in _OWN_LAYERS and _is_plain(layer):
             yield layer, "forward", _method(_linear, site, layer)
+        elif _is_plain(layer):
+            yield layer, "forward", _method(_unskipped, layer)
 
 
 def _mlp_on_device(site: Site, mlp: Any) -> Iterator[StandIn]:
@@ -172,6 +174,13 @@ def _linear(site: Any, layer: Any, x: Tensor) -> Any:
     if x.shape[:-1].numel() != len(choice.scales) or x.dtype != layer.weight.dtype:
         return type(layer).forward(layer, x)
     return kept_linear(x, _matrix(layer), layer.bias, choice.scales, choice.listed)
+
+
+def _unskipped(layer: Any, x: Tensor) -> Any:
+    """For one token's keys or values, our kernel takes half of cuBLAS's time."""
+    if x.numel() > x.shape[-1] or x.dtype != layer.weight.dtype:
+        return type(layer).forward(layer, x)
+    return kept_linear(x, _matrix(layer), layer.bias, None, None)
 
 
 def _swiglu(site: Any, mlp: Any, x: Tensor) -> Any:

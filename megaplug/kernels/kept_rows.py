@@ -36,13 +36,13 @@ def kept_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    scales: Tensor,
+    scales: Tensor | None,
     listed: Tensor | None,
     gate: Tensor | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias` in the kept rows, and zeros in the others.
 
-    A single row needs no `listed`. With a `gate` like `weight`, the result is multiplied by
+    A single row needs no `listed`, and without `scales` it is kept. With a `gate` like `weight`, the result is multiplied by
     `silu(x @ gate.T)`, as in the first half of Llama's MLP.
     """
     rows = x.reshape(-1, x.shape[-1])
@@ -63,7 +63,7 @@ def _kept_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    scales: Tensor,
+    scales: Tensor | None,
     listed: Tensor | None,
     gate: Tensor | None,
 ) -> Tensor:
@@ -71,7 +71,7 @@ def _kept_linear(
         from megaplug.kernels import kept_rows_triton
 
         return kept_rows_triton.launch_linear(x, weight, bias, scales, listed, gate)
-    out, kept = x.new_zeros(len(x), len(weight)), scales != 0
+    out, kept = x.new_zeros(len(x), len(weight)), ... if scales is None else scales != 0
     product = F.linear(x[kept], weight, bias)
     out[kept] = product if gate is None else product * F.silu(F.linear(x[kept], gate))
     return out
@@ -81,7 +81,7 @@ def _kept_linear(
 _LIBRARY = torch.library.Library("megaplug", "FRAGMENT")
 _LIBRARY.define("list_rows(Tensor scales) -> Tensor")
 _LIBRARY.define(
-    "kept_linear(Tensor x, Tensor weight, Tensor? bias, Tensor scales, Tensor? listed, "
+    "kept_linear(Tensor x, Tensor weight, Tensor? bias, Tensor? scales, Tensor? listed, "
     "Tensor? gate) -> Tensor"
 )
 _LIBRARY.impl("list_rows", _list_rows, "CompositeExplicitAutograd")

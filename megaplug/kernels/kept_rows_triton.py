@@ -77,7 +77,10 @@ def one_row_kernel(
 ) -> None:
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     out = tl.zeros((COLUMNS,), tl.float32)
-    if tl.load(scales_ptr) != 0:
+    kept = True
+    if scales_ptr is not None:
+        kept = tl.load(scales_ptr) != 0
+    if kept:
         starts = (columns % OUTPUTS).to(tl.int64)[:, None] * OUTPUT_STRIDE
         sums, gate_sums = (
             tl.zeros((COLUMNS, DEPTH), tl.float32),
@@ -193,7 +196,7 @@ def launch_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    scales: Tensor,
+    scales: Tensor | None,
     listed: Tensor | None,
     gate: Tensor | None,
 ) -> Tensor:

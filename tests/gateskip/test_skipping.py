@@ -12,6 +12,7 @@ from megaplug.export.folding import fold_gates
 from megaplug.gateskip import gates as gates_module
 from megaplug.gateskip.choices import OnDevice
 from megaplug.models import experts
+from megaplug.models.compiling import compiled
 from megaplug.models.structure import cache_argument, cache_in, find_branches
 from tests import k2, tiny
 
@@ -152,6 +153,23 @@ def test_compiled_blocks_skip_on_the_device_from_one_graph(way, monkeypatch):
         logits = model(torch.tensor([[5, 6, *row]], device=model.device)).logits[0, 1:-1]
     gaps = logits.amax(-1) - logits[range(20), row]
     assert gaps.median() == 0 and (gaps > 0.2).sum() <= (3 if way == "cuda" else 0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compiled_blocks_gather_a_long_prompt_from_one_graph(device, monkeypatch):
+    if device == "cpu":
+        compile_ = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda f, **_: compile_(f, backend="aot_eager"))
+    torch.compiler.reset()
+    counters.clear()
+    model, gates = gated("llama")
+    gates.bias[3] = -100
+    masked = model.to(device)(IDS.to(device), use_cache=False).logits
+    for block in model.model.layers:
+        block.forward = compiled(block.forward, gathers=True)
+    skipped = skipping(model, IDS.to(device), use_cache=False).logits
+    assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
+    torch.testing.assert_close(skipped, masked, **CLOSE)
 
 
 def test_a_failed_pass_leaves_the_model_as_it_was():
