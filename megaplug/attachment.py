@@ -17,6 +17,7 @@ from megaplug.gateskip.calibration import calibrate
 from megaplug.gateskip.gates import gates_of, install_gates
 from megaplug.losses.normalisation import StepSize
 from megaplug.objective import Objective
+from megaplug.teacher import Teacher
 
 
 class Attachment:
@@ -62,6 +63,7 @@ class Attachment:
     def calibrate(self, batches: Sequence[Mapping[str, Tensor]]) -> float:
         """Sets the threshold so that the budget is kept on these batches; returns the share kept.
 
+        It also finds the thresholds of other budgets, for `megaplug.load`.
         A step's threshold lags the weights by a step, so call this before saving, on every rank.
         """
         return 1.0 if self.gates is None else calibrate(self._model, self.gates, batches)
@@ -92,7 +94,9 @@ def attach(
     # Made before anything is changed, so that what it refuses leaves the model as it was.
     objective = Objective(model, loss, chunk_loss)
     if gateskip is not None and gateskip.enabled:
+        teacher = Teacher(model, gateskip.distill_weight) if gateskip.distill_weight else None
         install_gates(model, gateskip)
+        objective.teacher = teacher
     objective.gates = gates_of(model)
     if objective.routers:
         objective.balancer = Balancer(model, objective.routers, loss.router_bias_update_rate)

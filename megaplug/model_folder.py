@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from torch.distributed.tensor import DTensor
 
 from megaplug import ranks
 from megaplug.config import GateSkipConfig, ModelArguments
-from megaplug.errors import ModelError
-from megaplug.gateskip.gates import ATTRIBUTE, Gates, gates_of, install_gates
+from megaplug.errors import ConfigError, ModelError
+from megaplug.gateskip.gates import ATTRIBUTE, Gates, gates_of, install_gates, nearest_budget
 from megaplug.models.checkpoint import optional_file
 from megaplug.models.loading import load_config, load_weights
 from megaplug.models.remote_code import carry_code
@@ -25,8 +26,9 @@ from megaplug.models.structure import find_branches
 from megaplug.publishing import publishing
 
 # Version 2 is version 1 with selection biases that the model's own class lacks. Only a folder that
-# has them says 2, since a reader of version 1 would leave them out.
-FORMAT_VERSION = 2
+# has them says 2, since a reader of version 1 would leave them out. Version 3 is likewise only for
+# gates of another kind than scalar.
+FORMAT_VERSION = 3
 MANIFEST = "megaplug.json"
 GATE_WEIGHTS = "gateskip.safetensors"
 
@@ -35,6 +37,7 @@ GATE_WEIGHTS = "gateskip.safetensors"
 class SavedGates:
     branches: list[str]
     config: GateSkipConfig  # its schedule starts and ends at the saved budget
+    thresholds: dict[float, Any]  # by budget
 
 
 def load(
@@ -42,15 +45,21 @@ def load(
     *,
     dtype: torch.dtype | None = None,
     trust_remote_code: bool = False,
+    budget: float | None = None,
 ) -> Any:
-    """The transformers model in a folder, on the CPU, with its gates on at the saved budget.
+    """The transformers model in a folder, on the CPU, with its gates on.
 
+    `budget` defaults to the saved one.
     `dtype` defaults to that of the saved weights. The gates stay fp32 whatever it is.
     """
     path = os.fspath(folder)
     arguments = ModelArguments(model_name_or_path=path, trust_remote_code=trust_remote_code)
-    model = load_weights(arguments, load_config(arguments), dtype or "auto", attention=None)
+    config = load_config(arguments)
+    require_budgets(arguments, [] if budget is None else [budget], "budget")
+    model = load_weights(arguments, config, dtype or "auto", attention=None)
     restore_gates(model, arguments)
+    if budget is not None:
+        model.get_submodule(ATTRIBUTE).set_budget(budget)
     return model
 
 
@@ -65,19 +74,21 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
     prefix = f"{ATTRIBUTE}."
     gate_names = [name for name in weights if name.startswith(prefix)]
     gate_weights = {name.removeprefix(prefix): weights.pop(name) for name in gate_names}
-    version = FORMAT_VERSION if has_added_biases(model) else 1
+    gates = gates_of(model)
+    version = 3 if gates and gates.config.kind != "scalar" else 2 if has_added_biases(model) else 1
     manifest: dict[str, Any] = {"format_version": version, "gateskip": None}
     with publishing(folder) as draft:
         model.save_pretrained(draft, state_dict=weights)
         carry_code(model.config, draft)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
-        if (gates := gates_of(model)) is not None:
+        if gates is not None:
             save_file(gate_weights, draft / GATE_WEIGHTS)
             manifest["gateskip"] = {
                 "budget": gates.budget,
                 "branches": gates.names,
                 "config": dataclasses.asdict(gates.config),
+                "thresholds": gates.thresholds,
             }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         # safetensors writes for the owner alone, whatever the umask.
@@ -109,9 +120,22 @@ def saved_gates(arguments: ModelArguments) -> SavedGates | None:
         options = {key: value for key, value in described["config"].items() if key in known}
         held = dict.fromkeys(("budget_start", "budget_end"), described["budget"])
         config = GateSkipConfig.from_mapping(options | held)
-        return SavedGates(list(described["branches"]), config)
+        thresholds = {
+            float(budget): torch.tensor(value, dtype=torch.float64).tolist()
+            for budget, value in described.get("thresholds", {}).items()
+        }
+        return SavedGates(list(described["branches"]), config, thresholds)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{manifest_path} is damaged: {error!r}") from error
+
+
+def require_budgets(arguments: ModelArguments, budgets: Sequence[float], key: str) -> None:
+    """Raises unless the saved model can run at each of these budgets."""
+    saved = saved_gates(arguments)
+    for budget in budgets:
+        if saved is None:
+            raise ConfigError(f"{key} needs gates, but {arguments.model_name_or_path} has none.")
+        nearest_budget(budget, {*saved.thresholds, saved.config.budget_end, 1.0}, key)
 
 
 def restore_gates(model: Any, arguments: ModelArguments) -> None:
@@ -129,6 +153,9 @@ def _load_gates(gates: Gates, saved: SavedGates, path: str) -> None:
         gates.load_state_dict(load_file(weights_path))
     except (SafetensorError, RuntimeError) as error:
         raise ModelError(f"The gates in {path} are damaged or not this model's: {error}") from error
+    gates.thresholds = saved.thresholds
+    if not gates.threshold.is_meta and (level := gates.threshold.mean()).isfinite():
+        gates.level = float(level)
 
 
 def saved_means(arguments: ModelArguments, skeleton: Any) -> dict[str, float] | None:

@@ -1,4 +1,7 @@
-"""The forward of an attached model: cross-entropy + lambda x sparsity + coefficient x router."""
+"""The forward of an attached model: cross-entropy + lambda x sparsity + coefficient x router.
+
+With a teacher, a blend of the cross-entropy and the KL divergence from it is the first term.
+"""
 
 import dataclasses
 import functools
@@ -15,6 +18,7 @@ from megaplug.balance import Balancer
 from megaplug.config import ChunkLossPlanConfig, LossArguments
 from megaplug.errors import TrainingError, UnsupportedModelError
 from megaplug.gateskip.gates import Gates
+from megaplug.kernels.distillation import token_terms
 from megaplug.kernels.head_loss import LogitRule
 from megaplug.losses import normalisation
 from megaplug.losses.chunked import LossOptions, staged_count, weighted_cross_entropy
@@ -22,11 +26,19 @@ from megaplug.models.head import find_head, find_rule, has_plain_loss, run_to_he
 from megaplug.models.positions import keep_documents_apart
 from megaplug.models.routers import Router, find_routers
 from megaplug.models.structure import named_arguments
+from megaplug.teacher import Teacher
 from megaplug.transfers import Staged
 
 log = logging.getLogger(__name__)
 
-_METRICS = ("train/loss", "train/ce", "gateskip/sparsity_loss", "router/aux_loss", "train/z_loss")
+_METRICS = (
+    "train/loss",
+    "train/ce",
+    "gateskip/sparsity_loss",
+    "router/aux_loss",
+    "train/z_loss",
+    "train/kl",
+)
 
 
 class Objective:
@@ -48,6 +60,7 @@ class Objective:
             _require_plain_loss(model)
         self.gates: Gates | None = None
         self.balancer: Balancer | None = None
+        self.teacher: Teacher | None = None
         self.step: normalisation.StepSize | None = None
         self.token_losses = torch.empty(0)  # (batch, seq) of the latest call, 0 without a target
         self._device = model.device
@@ -72,22 +85,38 @@ class Objective:
 
         scales = normalisation.scales(self.loss_type, targets, tokens, self.step, items)
         with self.gates.masking() if self.gates else nullcontext():  # the penalty needs all gates
-            output, loss = self._token_loss(inputs, targets, scales.token_weights, count)
+            output, loss, divergences = self._token_loss(
+                inputs, targets, scales.token_weights, count
+            )
         cross_entropy = loss = loss * scales.cross_entropy
-        sparsity, router, z_loss = loss.new_zeros(3)
+        sparsity, router, z_loss, divergence = loss.new_zeros(4)
+        if self.options.z_loss or self.teacher:
+            cross_entropy, divergence = (
+                (term * scales.token_weights).sum() * scales.cross_entropy
+                for term in (self.token_losses, divergences)
+            )
         if self.options.z_loss:
-            cross_entropy = (self.token_losses * scales.token_weights).sum() * scales.cross_entropy
-            z_loss = (loss - cross_entropy) / self.options.z_loss
+            share = self.teacher.share if self.teacher else 0.0
+            z_loss = (loss - cross_entropy.lerp(divergence, share)) / self.options.z_loss
         if self.gates is not None:
             sparsity = self.gates.sparsity_loss() * scales.sparsity
             loss = loss + self.gates.config.sparsity_lambda * sparsity
+            loss = loss + self.gates.price_term() * scales.sparsity
         # transformers' balance loss is NaN for padding alone. Asking `tokens` makes the host wait.
         if self.router_coef and ((count.read() if isinstance(count, Staged) else count) or tokens):
             router = self._router_loss(output) * scales.router
             loss = loss + self.router_coef * router
 
         if torch.is_grad_enabled():
-            terms = [loss, cross_entropy, sparsity, router, z_loss, (targets >= 0).sum()]
+            terms = [
+                loss,
+                cross_entropy,
+                sparsity,
+                router,
+                z_loss,
+                divergence,
+                (targets >= 0).sum(),
+            ]
             sums = torch.stack([term.detach().double() for term in terms])
             self._sums = sums if self._sums is None else self._sums + sums
         self._device = loss.device
@@ -104,6 +133,7 @@ class Objective:
         sums = ranks.summed(self._sums)
         staged, self._sums, self.step = Staged(sums), None, None
         unused = {"router/aux_loss": not self.router_coef, "train/z_loss": not self.options.z_loss}
+        unused["train/kl"] = self.teacher is None
 
         def read() -> dict[str, float]:
             *terms, targets = staged.read().tolist()
@@ -115,11 +145,13 @@ class Objective:
 
     def _token_loss(
         self, inputs: dict[str, Any], targets: Tensor, weights: Tensor, count: Staged | int | None
-    ) -> tuple[Any, Tensor]:
-        """Runs the model. Returns its output and the weighted sum of the tokens' losses."""
+    ) -> tuple[Any, Tensor, Tensor]:
+        """Runs the model. Returns its output, the weighted sum of the tokens' losses, and their
+        divergences from the teacher, who is asked only for the sake of a gradient."""
+        teacher = self.teacher if torch.is_grad_enabled() else None
         if self.head is not None and self.plan is not None:
             output, hidden = run_to_head(self.model_forward, self.head, inputs, self.options.rule)
-            total, losses = weighted_cross_entropy(
+            total, losses, divergences = weighted_cross_entropy(
                 hidden.flatten(0, 1),
                 self.head.weight,
                 targets.flatten(),
@@ -128,17 +160,26 @@ class Objective:
                 bias=self.head.bias,
                 options=self.options,
                 count=count,
+                lesson=teacher.lesson(inputs, self.head.weight, self.options.rule)
+                if teacher
+                else None,
             )
         else:
             output = self.model_forward(**inputs)
             logits = output.logits.flatten(0, 1).float()
-            losses = torch.nn.functional.cross_entropy(
-                logits, targets.flatten().clamp(min=-1), ignore_index=-1, reduction="none"
-            )
+            if teacher is None:
+                blend = losses = torch.nn.functional.cross_entropy(
+                    logits, targets.flatten().clamp(min=-1), ignore_index=-1, reduction="none"
+                )
+                divergences = torch.zeros_like(losses)
+            else:
+                taught = teacher.logits(inputs, output.logits).flatten(0, 1).float()
+                losses, divergences = token_terms(logits, taught, targets.flatten())
+                blend = losses.lerp(divergences, teacher.share)
             z_loss = self.options.z_loss and self.options.z_loss * logits.logsumexp(-1).square()
-            total = ((losses + z_loss) * weights.flatten()).sum()
+            total = ((blend + z_loss) * weights.flatten()).sum()
         self.token_losses = losses.detach().view(targets.shape)
-        return output, total
+        return output, total, divergences.detach().view(targets.shape)
 
     def _router_loss(self, output: Any) -> Tensor:
         balance = getattr(output, "aux_loss", None)

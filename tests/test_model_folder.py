@@ -113,8 +113,8 @@ def test_a_damaged_folder_is_refused(tmp_path, tokenizer, name, harm):
 
 def test_a_newer_format_is_refused(tmp_path, tokenizer):
     save_gated(tmp_path / "model", tokenizer)
-    (tmp_path / "model/megaplug.json").write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(ModelError, match="format version 3"):
+    (tmp_path / "model/megaplug.json").write_text(json.dumps({"format_version": 4}))
+    with pytest.raises(ModelError, match="format version 4"):
         load(tmp_path / "model")
 
 

@@ -2,8 +2,8 @@
 # SmolLM2-135M learns to skip a fifth of its compute, on the State of the Union addresses.
 defaults:
   - override /model: smollm2_135m
-  - override /gateskip: model_wide
-  - override /optim: finetune
+  - override /gateskip: sampled
+  - override /optim: sampled
 
 data:
   train: sotu

@@ -1,4 +1,4 @@
-# The recipe of docs/gateskip.md. The budget falls over the first 40% of any run.
+# Gates that are ranked by their penalty, with no teacher. The budget falls over the first 40% of any run.
 sparsity_lambda: 1.0
 bias_init: 3.0
 flop_weighted_penalty: true

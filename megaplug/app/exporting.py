@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from megaplug import model_folder
+from megaplug.app import ungating
 from megaplug.app.setting import Setting
 from megaplug.attachment import attach
 from megaplug.config import ChunkLossPlanConfig, LossArguments
@@ -30,6 +31,8 @@ from megaplug.reporting.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
+Means = dict[str, float] | None  # the constants for the gates, by branch
+
 CHECKED_TOKENS = 256
 SCORING_CHUNKS = ChunkLossPlanConfig(chunk_size=128)  # 128 MB of logits at K2-Horizon's vocabulary
 
@@ -51,21 +54,32 @@ def export_obstacle(setting: Setting, skeleton: Any) -> str | None:
     return None
 
 
-def export(setting: Setting, rows: Sequence[Row], device: torch.device, reporter: Reporter) -> None:
-    """Writes the model with its gates folded in, and scores that on `rows` if there are any."""
+def export(
+    setting: Setting,
+    train_rows: Sequence[Row],
+    rows: Sequence[Row],
+    device: torch.device,
+    reporter: Reporter,
+) -> None:
+    """Writes the model without its gates, and scores that on `rows` if there are any."""
+    config = setting.job.export
+    if config.gates == "prune":
+        setting = ungating.prune(setting, train_rows, reporter)
+    arguments = setting.job.model
+    skeleton = loading.build_skeleton(arguments, loading.load_config(arguments))
+    if (means := model_folder.saved_means(arguments, skeleton)) and config.settle_steps:
+        means = ungating.settled_means(setting, means, train_rows, device)
     log.info("Exporting.")
-    if setting.job.export.format == "hf":
-        _export_folder(setting, rows, device, reporter)
-    else:
-        _export_gguf(setting, rows, device, reporter)
+    write = _export_folder if config.format == "hf" else _export_gguf
+    write(setting, means, rows, device, reporter)
 
 
 def _export_folder(
-    setting: Setting, rows: Sequence[Row], device: torch.device, reporter: Reporter
+    setting: Setting, means: Means, rows: Sequence[Row], device: torch.device, reporter: Reporter
 ) -> None:
     model = setting.load_model(torch.float32, attention="eager")
     reporter.record({"export/folded": gates_of(model) is not None})
-    fold_gates(model)
+    fold_gates(model, means)
     if has_added_biases(model):
         log.warning("Only megaplug.load and a GGUF keep this model's router biases in effect.")
     model_folder.save(model, setting.folder.folded, tokenizer=setting.tokenizer)
@@ -75,14 +89,14 @@ def _export_folder(
 
 
 def _export_gguf(
-    setting: Setting, rows: Sequence[Row], device: torch.device, reporter: Reporter
+    setting: Setting, means: Means, rows: Sequence[Row], device: torch.device, reporter: Reporter
 ) -> None:
     arguments, path, dtype = setting.job.model, setting.folder.gguf, setting.job.export.dtype
     config = loading.load_config(arguments)
     source = Source(
         Checkpoint.at(str(arguments.model_name_or_path), config),
         config,
-        model_folder.saved_means(arguments, loading.build_skeleton(arguments, config)),
+        means,
         arguments.cut_short,
     )
     vocabulary = Vocabulary.of(

@@ -47,9 +47,20 @@ def launch(worker: Worker, world_size: int) -> None:
     if launched_externally():
         _in_group(worker, local_device())
     elif world_size == 1:
-        _in_group(worker, local_device(0), store=dist.HashStore(), rank=0, world_size=1)
+        launch_alone(worker)
     else:
         _spawn(worker, world_size)
+
+
+def launch_alone(worker: Worker) -> None:
+    """Calls `worker` in a group of this process alone, whoever started it."""
+    _in_group(
+        worker,
+        local_device(None if launched_externally() else 0),
+        store=dist.HashStore(),
+        rank=0,
+        world_size=1,
+    )
 
 
 def leave_group() -> None:

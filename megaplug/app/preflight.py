@@ -1,5 +1,6 @@
 """Checks a training job, and says what it will do, before any weights load."""
 
+import dataclasses
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from megaplug import model_folder
-from megaplug.app import speed
+from megaplug.app import speed, ungating
 from megaplug.app.exporting import export_obstacle
 from megaplug.app.launch import count_ranks, local_device
 from megaplug.app.setting import Setting, check_row_length, check_token_ids, context_of, settle
@@ -17,6 +18,8 @@ from megaplug.data.packing import Pack, pack
 from megaplug.data.rows import Row, spread
 from megaplug.errors import ConfigError
 from megaplug.evaluation.generation import encode_prompts
+from megaplug.gateskip.calibration import lowest_budget
+from megaplug.gateskip.gates import require_kind
 from megaplug.kernels.support import serves
 from megaplug.models.freezing import freeze
 from megaplug.models.structure import find_blocks
@@ -36,6 +39,11 @@ class Plan:
     export_obstacle: str | None
     packs: list[Pack] | None = None  # the training rows, if they are packed
 
+    def with_more_rows(self, rows: list[Row]) -> "Plan":
+        """They are full, so each is a pack of its own."""
+        packs = self.packs and self.packs + [[row] for row in rows]
+        return dataclasses.replace(self, train_rows=self.train_rows + rows, packs=packs)
+
 
 def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
     world_size = count_ranks(job.parallel.nproc)
@@ -44,7 +52,7 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
             f"train.batch_size cannot be {job.train.batch_size}. "
             f"Allowed: a multiple of the {world_size} ranks (parallel.nproc)."
         )
-    setting, skeleton = settle(job, folder, world_size)
+    setting, skeleton = settle(_without_new_teacher(job), folder, world_size)
     _rehearse(setting, skeleton)
     reason = export_obstacle(setting, skeleton) if job.export.enabled else None
     if reason:
@@ -59,17 +67,44 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
     return plan
 
 
+def _without_new_teacher(job: JobConfig) -> JobConfig:
+    gateskip = job.gateskip
+    if not job.model.from_scratch or not (gateskip.distill_weight or gateskip.generated_rows):
+        return job
+    log.info("A new model has nothing to teach, so it is not distilled and generates no rows.")
+    gateskip = dataclasses.replace(gateskip, distill_weight=0, generated_rows=0)
+    return dataclasses.replace(job, gateskip=gateskip)
+
+
+def _check_budgets(job: JobConfig, skeleton: Any) -> None:
+    """Those that the stages after training will ask for."""
+    last = job.gateskip.budget_after(job.train.steps) if job.gateskip.enabled else None
+    for key, budgets in job.asked_budgets().items() if job.eval.enabled else ():
+        if last is None:
+            raise ConfigError(f"{key} needs gates, but gateskip.enabled is false.")
+        if min(budgets) < (lowest := lowest_budget(last)):
+            raise ConfigError(
+                f"{key} cannot have {min(budgets)}. Allowed: from {lowest:g} to 1, for a run "
+                f"that ends at budget {last:.3g}."
+            )
+    if job.export.enabled:
+        ungating.check(job, skeleton.config, last)
+
+
 def _rehearse(setting: Setting, skeleton: Any) -> None:
     """Does to the weightless model what the ranks will do to the real one."""
     job = setting.job
     check_row_length(job, skeleton)
     if job.eval.enabled:
         encode_prompts(job.generate, setting.tokenizer, context_of(skeleton))
-    if model_folder.saved_gates(job.model) and not job.gateskip.enabled:
+    _check_budgets(job, skeleton)
+    if (saved := model_folder.saved_gates(job.model)) and not job.gateskip.enabled:
         raise ConfigError(
             f"gateskip.enabled cannot be false: {job.model.model_name_or_path} was trained with "
             "gates, and needs them. To skip nothing, set gateskip.budget_end=1."
         )
+    if saved:
+        require_kind(saved.config.kind, job.gateskip)
     find_blocks(skeleton)
     speed.check(setting, skeleton, local_device())
     freeze(skeleton, job.model.freeze)
@@ -95,7 +130,7 @@ def _announce(plan: Plan, skeleton: Any) -> None:
     log.info(
         "Size: %d steps of %d rows of up to %d tokens, in micro-batches of %d (%.3g epochs).",
         *(steps, rows, job.data.seq_len, plan.setting.rows_at_once),
-        steps * rows / len(plan.packs or plan.train_rows),
+        steps * rows / (len(plan.packs or plan.train_rows) + plan.setting.generated_rows),
     )
     if plan.packs:
         full = sum(map(len, plan.train_rows)) / (len(plan.packs) * job.data.seq_len)

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from megaplug import model_folder
+from megaplug.app import ungating
 from megaplug.app.exporting import export, export_obstacle
+from megaplug.app.generated_text import generated_rows
 from megaplug.app.launch import local_device
 from megaplug.app.opening import claimed_folder, logging_if
 from megaplug.app.setting import (
@@ -24,9 +26,10 @@ from megaplug.app.setting import (
 )
 from megaplug.balance import describe
 from megaplug.config import JobConfig
-from megaplug.data.corpus import held_out_rows
+from megaplug.data.corpus import build_corpus, held_out_rows
 from megaplug.data.rows import Row, spread
 from megaplug.errors import ConfigError, ExportError
+from megaplug.evaluation.budget_curve import budget_curve
 from megaplug.evaluation.generation import encode_prompts, generate
 from megaplug.evaluation.perplexity import score
 from megaplug.gateskip.gates import gates_of
@@ -43,15 +46,21 @@ def open_model(setting: Setting, device: torch.device) -> Any:
 
 def evaluate(setting: Setting, model: Any, rows: Sequence[Row], reporter: Reporter) -> None:
     log.info("Scoring the saved model.")
-    result = score(model, setting.batches(rows, model.device))
+    batches = setting.batches(rows, model.device)
+    result = score(model, batches)
     figures = {"eval/perplexity": result.perplexity, "eval/tokens": result.tokens}
     if (gates := gates_of(model)) is not None:
         figures |= {"gateskip/kept": result.kept, "gateskip/budget": gates.budget}
     reporter.record(figures | describe(result.expert_loads))
+    if gates is not None and (budgets := sorted(set(setting.job.eval.budgets), reverse=True)):
+        log.info("Scoring and timing it at %d budgets.", len(budgets))
+        reporter.record(budget_curve(model, gates, batches, budgets, setting.job.generate))
 
 
 def write_samples(setting: Setting, model: Any) -> None:
     config = setting.job.generate
+    if config.budget is not None:
+        model.gateskip.set_budget(config.budget)
     texts = generate(model, setting.tokenizer, config, setting.job.train.seed)
     if samples := list(zip(config.prompts, texts, strict=True)):
         setting.folder.write_samples(samples)
@@ -65,6 +74,14 @@ def _held_out(setting: Setting, skeleton: Any) -> list[Row]:
     rows = held_out_rows(setting.job.data, setting.tokenizer)
     check_token_ids(rows, skeleton)
     return spread(rows, setting.job.eval.max_rows)
+
+
+def _training_rows(setting: Setting, skeleton: Any, device: torch.device) -> list[Row]:
+    check_row_length(setting.job, skeleton)
+    rows = build_corpus(setting.job.data, setting.tokenizer).train
+    check_token_ids(rows, skeleton)
+    heals = setting.job.export.gates == "prune"
+    return rows + (generated_rows(setting, rows, device)[0] if heals else [])
 
 
 def run(command: str, job: JobConfig, path: Path) -> None:
@@ -83,7 +100,14 @@ def run(command: str, job: JobConfig, path: Path) -> None:
         device = local_device()
         if saved := model_folder.saved_gates(job.model):
             budget = saved.config.budget_end
-            log.info("The model has gates, at budget %.3g. Only training changes that.", budget)
+            log.info(
+                "The model has gates, saved at budget %.3g. eval.budgets and generate.budget "
+                "choose others.",
+                budget,
+            )
+        for key, budgets in job.asked_budgets().items():
+            if key.startswith(command):
+                model_folder.require_budgets(job.model, budgets, key)
         if command == "eval":
             rows = _held_out(setting, skeleton)
             evaluate(setting, open_model(setting, device), rows, reporter)
@@ -93,5 +117,10 @@ def run(command: str, job: JobConfig, path: Path) -> None:
         elif reason := export_obstacle(setting, skeleton):
             raise ExportError(f"{job.model.model_name_or_path} has no GGUF form: {reason}.")
         else:
+            ungating.check(job, skeleton.config, saved.config.budget_end if saved else None)
             rows = _held_out(setting, skeleton) if job.eval.enabled else []
-            export(setting, rows, device, reporter)
+            trains = (
+                job.export.heal_steps if job.export.gates == "prune" else job.export.settle_steps
+            )
+            taught = _training_rows(setting, skeleton, device) if saved and trains else []
+            export(setting, taught, rows, device, reporter)

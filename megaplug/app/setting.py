@@ -42,10 +42,14 @@ class Setting:
     def attach(self, model: Any, gateskip: GateSkipConfig | None = None) -> Attachment:
         return attach(model, gateskip=gateskip, chunk_loss=self._plan, loss=self.job.model.loss_cfg)
 
-    def attach_to_score(self, model: Any) -> None:
+    def attach_to_score(self, model: Any) -> Attachment:
         """Perplexity has no use for the model's own loss, so that is not asked for."""
         loss = dataclasses.replace(self.job.model.loss_cfg, loss_type="default")
-        attach(model, chunk_loss=self._plan, loss=loss)
+        return attach(model, chunk_loss=self._plan, loss=loss)
+
+    @property
+    def generated_rows(self) -> int:
+        return self.job.gateskip.generated_rows if self.job.gateskip.enabled else 0
 
     @property
     def _plan(self) -> ChunkLossPlanConfig | None:

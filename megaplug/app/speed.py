@@ -1,14 +1,16 @@
 """Which of the ways to a faster step a job gets, and what they ask of its model and machine."""
 
 import logging
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 
 from megaplug.app.setting import Setting
 from megaplug.data.batches import packed_micro_batches, without_labels
-from megaplug.errors import ConfigError, UnsupportedModelError
+from megaplug.errors import ConfigError, TrainingError, UnsupportedModelError
 from megaplug.kernels.support import serves
 from megaplug.models import backends
 from megaplug.models.modes import evaluating
@@ -65,6 +67,8 @@ def _check_packing(setting: Setting, skeleton: Any) -> None:
 def prepare(setting: Setting, model: Any, device: torch.device) -> None:
     """Changes an attached model that is not yet sharded."""
     train = setting.job.train
+    if (teacher := model.forward.teacher) is not None:
+        teacher.place(device, setting.dtype)
     if train.precision == "fp8":
         log.info("%d linear layers of the blocks run in FP8.", convert_to_fp8(model))
     compile = compiles(setting, device)
@@ -76,9 +80,32 @@ def prepare(setting: Setting, model: Any, device: torch.device) -> None:
     prepare_blocks(model, compile=compile, recompute=train.recompute, forgiving=not train.compile)
 
 
-def kernels(setting: Setting, model: Any) -> AbstractContextManager[None]:
+@contextmanager
+def kernels(setting: Setting, model: Any) -> Iterator[None]:
     """Our attention stands in for sdpa, and for any other kernel when rows are packed."""
-    if setting.job.data.packing:
-        return backends.using(model, backends.PACKED)
     like_sdpa = setting.attention == "sdpa" and backends.mixes_by_attention_alone(model)
-    return backends.using(model, backends.ROWS if like_sdpa else None)
+    attention = (
+        backends.PACKED if setting.job.data.packing else backends.ROWS if like_sdpa else None
+    )
+    teacher = model.forward.teacher
+    with (
+        backends.using(model, attention),
+        backends.using(teacher.model, attention) if teacher else nullcontext(),
+    ):
+        yield
+
+
+@contextmanager
+def explaining_failures(setting: Setting) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise TrainingError(
+            f"The GPU is out of memory. Lower train.micro_batch_size (now {setting.rows_at_once}) "
+            "or data.seq_len, set model.enable_chunk_loss=true or train.recompute=true, "
+            "or use more GPUs. A teacher is whole on each: gateskip.distill_weight=0 has none."
+        ) from None
+    except BackendCompilerFailed as error:
+        raise TrainingError(
+            f"The blocks could not be compiled. Set train.compile=false. {error.inner_exception}"
+        ) from None

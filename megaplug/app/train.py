@@ -10,21 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._dynamo.exc import BackendCompilerFailed
 
 from megaplug import model_folder, ranks
 from megaplug.app import saved_model, speed
 from megaplug.app.exporting import export
+from megaplug.app.generated_text import generated_rows
 from megaplug.app.launch import is_first_process, launch, leave_group
 from megaplug.app.opening import claimed_folder, logging_if
 from megaplug.app.preflight import Plan, plan_training
 from megaplug.attachment import Attachment
 from megaplug.config import JobConfig
-from megaplug.data.batches import Batch, packed_micro_batches, shuffled_steps
+from megaplug.data.batches import Batch, packed_micro_batches, sample_batch, shuffled_steps
 from megaplug.data.rows import spread
-from megaplug.errors import TrainingError
 from megaplug.evaluation.perplexity import score
+from megaplug.gateskip.calibration import calibrate
 from megaplug.gateskip.gates import gates_of
+from megaplug.gateskip.priming import prime
 from megaplug.models.flops import training_flops
 from megaplug.models.freezing import freeze
 from megaplug.reporting.reporter import Reporter
@@ -52,13 +53,16 @@ def _run_rank(plan: Plan, device: torch.device) -> None:
     job, folder = plan.setting.job, plan.setting.folder
     first = ranks.rank() == 0
     with logging_if(first, folder):
+        with speed.explaining_failures(plan.setting):
+            generated, figures = generated_rows(plan.setting, plan.train_rows, device)
+        plan = plan.with_more_rows(generated)
         if not first:
             _train_and_save(plan, device, report=lambda _: None)
             leave_group()
             return
         wandb = WandbView(job.wandb, job.model.model_id, dataclasses.asdict(job), folder.path)
         with Reporter(folder, wandb, job.train.steps) as reporter:
-            reporter.record(_train_and_save(plan, device, reporter.step))
+            reporter.record(figures | _train_and_save(plan, device, reporter.step))
             leave_group()
             gc.collect()  # hooks keep the sharded model in a cycle
             _after_training(plan, device, reporter)
@@ -72,8 +76,11 @@ def _train_and_save(plan: Plan, device: torch.device, report: Callable[[Metrics]
     if (given_gates := gates_of(model)) is not None:
         given_gates.requires_grad_(True)  # `freeze` is for the backbone
     figures: Metrics = {}
-    try:
-        attachment = setting.attach(model, None if given_gates else job.gateskip)
+    with speed.explaining_failures(setting):
+        # A model's own gates keep their budget until it is scored.
+        first = given_gates.budget if given_gates else job.gateskip.budget_start
+        held = dataclasses.replace(job.gateskip, budget_start=first, budget_warmup_steps=1)
+        attachment = setting.attach(model, held)
         speed.prepare(setting, model, device)
         shard(model, device, setting.dtype)
         gates = attachment.gates
@@ -86,37 +93,34 @@ def _train_and_save(plan: Plan, device: torch.device, report: Callable[[Metrics]
             figures["eval/perplexity_before"] = before.perplexity
         if gates is not None:
             gates.restart(job.gateskip)
+            if job.gateskip.priming_tokens and not given_gates and job.gateskip.kind != "vector":
+                log.info("Measuring how much each branch matters.")
+                prime(
+                    model, gates, sample_batch(plan.train_rows, job.gateskip.priming_tokens, device)
+                )
             if gates.budget < 1:
-                _calibrate(plan, attachment, device)
+                calibrate(model, gates, _calibration_batches(plan, device), others=False)
 
         batches, callbacks = _batches(plan, device), _callbacks(plan, model, attachment, device)
         with speed.kernels(setting, model):
             figures |= train(
                 model, attachment, batches, job.train.steps, job.optim, callbacks, report
             )
-    except torch.OutOfMemoryError:
-        raise TrainingError(
-            f"The GPU is out of memory. Lower train.micro_batch_size (now {setting.rows_at_once}) "
-            "or data.seq_len, set model.enable_chunk_loss=true or train.recompute=true, "
-            "or use more GPUs."
-        ) from None
-    except BackendCompilerFailed as error:
-        raise TrainingError(
-            f"The blocks could not be compiled. Set train.compile=false. {error.inner_exception}"
-        ) from None
 
     if gates is not None:
-        figures["gateskip/calibration_kept"] = _calibrate(plan, attachment, device)
+        figures["gateskip/calibration_kept"] = attachment.calibrate(
+            _calibration_batches(plan, device)
+        )
         figures["gateskip/budget"] = gates.budget
     model_folder.save(model, setting.folder.model, tokenizer=setting.tokenizer)
     return figures
 
 
-def _calibrate(plan: Plan, attachment: Attachment, device: torch.device) -> float:
-    """On training rows, so that the share kept on held-out text is a real test."""
+def _calibration_batches(plan: Plan, device: torch.device) -> list[Batch]:
+    """Training rows, so that the share kept on held-out text is a real test."""
     log.info("Calibrating the gates' threshold.")
     rows = spread(plan.train_rows, plan.setting.job.gateskip.calibration_rows)
-    return attachment.calibrate(plan.setting.batches(rows, device))
+    return plan.setting.batches(rows, device)
 
 
 def _batches(plan: Plan, device: torch.device) -> Iterator[list[Batch]]:
@@ -159,4 +163,4 @@ def _after_training(plan: Plan, device: torch.device, reporter: Reporter) -> Non
     if plan.export_obstacle:
         reporter.record({"export/skipped": plan.export_obstacle})
     elif setting.job.export.enabled:
-        export(setting, plan.eval_rows, device, reporter)
+        export(setting, plan.train_rows, plan.eval_rows, device, reporter)

@@ -93,6 +93,8 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         if value is None:
             return None
         kind = typing.get_args(kind)[0]
+    if kind == list[float]:
+        return _numbers(field, value)
     kind = typing.get_origin(kind) or kind
     if issubclass(kind, Section):
         return _section(field.name, kind, value)
@@ -104,6 +106,18 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         allowed = rule.describe(kind) + (", or null" if optional else "")
         raise ConfigError(f"{field.name} cannot be {shown}. Allowed: {allowed}.")
     return converted
+
+
+def _numbers(field: dataclasses.Field[Any], value: Any) -> list[float]:
+    rule: Rule = field.metadata["rule"]
+    numbers = [
+        _convert(item, float) for item in (value if isinstance(value, list | tuple) else [value])
+    ]
+    if not all(number is not None and rule.allows(number) for number in numbers):
+        raise ConfigError(
+            f"{field.name} cannot be {value!r}. Allowed: a list, each item {rule.describe(float)}."
+        )
+    return numbers
 
 
 def _section(name: str, kind: type[Section], value: Any) -> Section:

@@ -20,6 +20,12 @@ class GateSkipConfig(Section):
     flop_weighted_penalty: bool = False
     mask_in_training: bool = False
     calibration_rows: int = option(64, at_least=1)
+    kind: str = option("scalar", choices=("scalar", "vector", "random", "branch"))
+    mask_gradient: str = option("straight_through", choices=("straight_through", "sampled"))
+    noise_steps: int = option(0, at_least=0)
+    priming_tokens: int = option(0, at_least=0)
+    distill_weight: float = option(0.0, at_least=0, at_most=1)
+    generated_rows: int = option(0, at_least=0)
 
     def budget_after(self, steps: int) -> float:
         """The share of skippable compute that is kept once `steps` steps are done."""

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from megaplug.config.checking import Section, option
+from megaplug.config.checking import Rule, Section, option
 from megaplug.config.gateskip import GateSkipConfig
 from megaplug.config.model import ModelArguments
 from megaplug.config.throttle import ThrottleConfig
 from megaplug.errors import ConfigError
 
 K_QUANTS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k")
+_BUDGET = Rule(above=0, at_most=1)
 
 
 @dataclass
@@ -44,6 +45,7 @@ class OptimConfig(Section):
     schedule: str = option("cosine", choices=("cosine", "linear", "constant"))
     warmup_steps: int = option(0, at_least=0)
     final_lr_share: float = option(0.1, at_least=0, at_most=1)
+    gate_bias_lr: float | None = option(None, at_least=0)
 
 
 @dataclass
@@ -55,6 +57,7 @@ class ParallelConfig(Section):
 class EvalConfig(Section):
     enabled: bool = True
     max_rows: int | None = option(None, at_least=1)
+    budgets: list[float] = field(default_factory=list, metadata={"rule": _BUDGET})
 
 
 @dataclass
@@ -64,6 +67,7 @@ class GenerateConfig(Section):
     temperature: float = option(0.8, at_least=0)
     min_p: float = option(0.05, at_least=0, at_most=1)
     compile: bool = False
+    budget: float | None = field(default=None, metadata={"rule": _BUDGET})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,8 +80,11 @@ class ExportConfig(Section):
     enabled: bool = True
     format: str = option("gguf", choices=("gguf", "hf"))
     dtype: str = option("f16", choices=("f32", "f16", "bf16", "q8_0", "q4_0", *K_QUANTS))
-    gates: str = option("fold", choices=("fold",))
+    gates: str = option("fold", choices=("fold", "prune"))
     check: bool = True
+    settle_steps: int = option(0, at_least=0)
+    prune_layers: int | None = option(None, at_least=1)
+    heal_steps: int = option(200, at_least=0)
 
 
 @dataclass
@@ -100,3 +107,9 @@ class JobConfig(Section):
     generate: GenerateConfig = field(default_factory=GenerateConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    def asked_budgets(self) -> dict[str, list[float]]:
+        """By key, the budgets that a trained model is to be run at besides its own."""
+        one = [] if self.generate.budget is None else [self.generate.budget]
+        asked = {"eval.budgets": self.eval.budgets, "generate.budget": one}
+        return {key: budgets for key, budgets in asked.items() if budgets}

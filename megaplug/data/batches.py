@@ -9,7 +9,7 @@ import torch
 
 from megaplug import ranks
 from megaplug.data.packing import Pack
-from megaplug.data.rows import Row, count_targets
+from megaplug.data.rows import Row, count_targets, spread
 from megaplug.transfers import to_device
 
 Batch = dict[str, Any]
@@ -56,6 +56,13 @@ def packed_micro_batches(
         places = {"position_ids": to_device(positions.view(-1, seq_len), device)}
         batches.append(_collate(share, seq_len, device) | places | {"cu_seq_lens_q": bounds})
     return batches
+
+
+def sample_batch(rows: Sequence[Row], tokens: int, device: torch.device) -> Batch:
+    """About that many tokens, from the starts of rows all over the text. All ranks get the same."""
+    starts = spread(rows, max(1, tokens // LENGTH_STEP))
+    width = min(LENGTH_STEP, max(map(len, starts)))
+    return _collate([[row[:width]] for row in starts], width, device)
 
 
 def without_labels(batch: Mapping[str, Any]) -> Batch:

@@ -33,14 +33,14 @@ def folded_scales(model: Any, means: Mapping[str, float]) -> dict[str, float]:
 
 
 @torch.no_grad()
-def fold_gates(model: Any) -> None:
-    """Scales each branch's last projection by its gate's mean, and removes the gates.
+def fold_gates(model: Any, means: Mapping[str, float] | None = None) -> None:
+    """Scales each branch's last projection by its gate's mean or `means`, and removes the gates.
 
     The result skips nothing, and scales every token alike. It is a different model, to be scored.
     """
     if (gates := gates_of(model)) is None:
         return
-    means = dict(zip(gates.names, gates.means.tolist(), strict=True))
+    means = means or dict(zip(gates.names, gates.means.tolist(), strict=True))
     remove_gates(model)
     for name, scale in folded_scales(model, means).items():
         owner, _, kind = name.rpartition(".")

@@ -1,5 +1,6 @@
-"""Sets the threshold so that the model, as it is now, keeps its budget on given text."""
+"""Sets the thresholds so that the model, as it is now, keeps its budgets on given text."""
 
+import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,29 +9,70 @@ from torch import Tensor
 
 from megaplug.data.batches import without_labels
 from megaplug.gateskip.gates import Gates
+from megaplug.gateskip.tally import Tally
 from megaplug.models.modes import evaluating
 
 TOLERANCE = 0.002
 MOST_ROUNDS = 6
+STRIDE, STRIDES_DOWN = 0.1, 2  # between the budgets that are tried, from the model's own
+
+Batches = Sequence[Mapping[str, Tensor]]
 
 
-def calibrate(model: Any, gates: Gates, batches: Sequence[Mapping[str, Tensor]]) -> float:
+def calibrate(model: Any, gates: Gates, batches: Batches, others: bool = True) -> float:
     """Sets the gates' threshold and means, and returns the share kept. Every rank must call it.
 
     Skipping changes what later gates read, so one pass's quantile is only an estimate. Passes
     repeat with the new threshold until the share kept is the budget, and the closest one stands.
+    `others` also finds the thresholds of other budgets.
     """
-    rounds: list[tuple[float, Tensor, Tensor]] = []
+    rounds: list[tuple[Tally, Tensor]] = []
     for _ in range(MOST_ROUNDS):
-        with evaluating(model), gates.measuring() as tally:
-            for batch in batches:
-                model(**without_labels(batch), use_cache=False, logits_to_keep=1)
-        rounds.append((tally.kept(), gates.threshold.clone(), tally.scale_by_branch()))
+        tally = _measure(model, gates, batches)
+        rounds.append((tally, gates.threshold.clone()))
         if abs(tally.kept() - gates.budget) <= TOLERANCE:
             break
         gates.threshold.copy_(tally.threshold(gates.budget, gates.threshold))
 
-    kept, threshold, means = min(rounds, key=lambda result: abs(result[0] - gates.budget))
+    tally, threshold = min(rounds, key=lambda result: abs(result[0].kept() - gates.budget))
+    gates.thresholds = _other_thresholds(model, gates, batches, tally) if others else {}
     gates.threshold.copy_(threshold)
-    gates.means.copy_(means.to(torch.float32))
-    return kept
+    gates.means.copy_(tally.scale_by_branch().to(torch.float32))
+    return tally.kept()
+
+
+def lowest_budget(own: float) -> float:
+    """The lowest that calibration finds a threshold for."""
+    return max(0.01, round(own - STRIDE * STRIDES_DOWN, 2))
+
+
+def _measure(model: Any, gates: Gates, batches: Batches) -> Tally:
+    with evaluating(model), gates.measuring() as tally:
+        for batch in batches:
+            model(**without_labels(batch), use_cache=False, logits_to_keep=1)
+    return tally
+
+
+def _other_thresholds(model: Any, gates: Gates, batches: Batches, own: Tally) -> dict[float, Any]:
+    """For every hundredth. A pass's quantiles are right at the share that it kept, and nearly so
+    around it. So a few passes are enough, with the two nearest blended."""
+    above = [min(1.0, gates.budget + STRIDE * n) for n in range(1, 11)]
+    below = [max(0.01, gates.budget - STRIDE * n) for n in range(1, STRIDES_DOWN + 1)]
+    tallies = {own.kept(): own}
+    for budgets in (above, below):
+        tally = own
+        for budget in dict.fromkeys(round(b, 6) for b in budgets if b != gates.budget):
+            gates.threshold.copy_(tally.threshold(budget, gates.threshold))
+            tally = _measure(model, gates, batches)
+            tallies[tally.kept()] = tally
+
+    shares, thresholds = sorted(tallies), {}
+    for budget in (
+        percent / 100 for percent in range(round(100 * lowest_budget(gates.budget)), 100)
+    ):
+        place = bisect.bisect(shares, budget)
+        low, high = shares[max(0, place - 1)], shares[min(place, len(shares) - 1)]
+        ends = [tallies[share].threshold(budget, gates.threshold) for share in (low, high)]
+        blend = ends[0].lerp(ends[1], (budget - low) / (high - low) if high > low else 0)
+        thresholds[budget] = blend.nan_to_num(nan=-1e9, neginf=-1e9).tolist()  # for JSON
+    return thresholds

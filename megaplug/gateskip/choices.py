@@ -1,7 +1,7 @@
 """What one gate decided in a pass that really skips, in the form that suits the machine."""
 
 import math
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,28 +9,29 @@ from torch import Tensor
 from megaplug.kernels.kept_rows import NORM_EPS, gate_scales, list_rows
 
 
-class Choice(Protocol):
-    def __init__(self, residual: Tensor, *gate: Any) -> None: ...
-
-    def scaled(self, update: Tensor) -> Tensor: ...
-
-
-class OnDevice:
-    """Tensors that kernels read, so that the host never learns what was decided."""
+class Choice:
+    """`scales` is (tokens,), with zeros for the skipped."""
 
     def __init__(self, residual: Tensor, *gate: Any) -> None:
         self.scales = gate_scales(residual.flatten(0, -2), *gate)
-        self.listed = list_rows(self.scales) if len(self.scales) > 1 else None
 
     def scaled(self, update: Tensor) -> Tensor:
         return update * self.scales.to(update.dtype).view(*update.shape[:-1], 1)
 
 
-class OnHost:
+class OnDevice(Choice):
+    """Tensors that kernels read, so that the host never learns what was decided."""
+
+    def __init__(self, residual: Tensor, *gate: Any) -> None:
+        super().__init__(residual, *gate)
+        self.listed = list_rows(self.scales) if len(self.scales) > 1 else None
+
+
+class OnHost(Choice):
     """`rows` are the kept tokens' numbers, or None if every token is to be computed."""
 
     def __init__(self, residual: Tensor, *gate: Any) -> None:
-        self.scales = gate_scales(residual.flatten(0, -2), *gate)
+        super().__init__(residual, *gate)
         self.rows: Tensor | None = None
         self.empty, self._kept = False, self.scales != 0
         if not torch.compiler.is_compiling():
@@ -41,8 +42,6 @@ class OnHost:
             self._kept = self._kept | (torch.arange(len(self._kept), device=residual.device) == 0)
             self.rows = self._kept.nonzero()[:, 0]
             torch._check(self.rows.shape[0] > 0)
-
-    scaled = OnDevice.scaled
 
     def scattered(self, values: Tensor) -> Tensor:
         """A row for each kept token -> one for each token, with zeros for the skipped."""
@@ -56,7 +55,7 @@ class OnHost:
         return torch.where(self._kept[:, None], values[places], 0)
 
 
-class OneToken:
+class OneToken(Choice):
     """The same for a single token on a CPU, where a tensor operation costs more than the gate."""
 
     _NONE = torch.empty(0, dtype=torch.int64, device="cpu")

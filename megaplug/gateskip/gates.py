@@ -9,18 +9,20 @@ own: in bf16 most gates would round to the same value, and the ranking would be 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.hooks import RemovableHandle
 
 from megaplug.config import GateSkipConfig
 from megaplug.errors import ConfigError, TrainingError
-from megaplug.gateskip.site import Site, kept
+from megaplug.gateskip.passes import Pass
+from megaplug.gateskip.sampling import LEAST_SOFTNESS, Price, logistic_noise, noise_strength
+from megaplug.gateskip.site import Site, VectorSite
 from megaplug.gateskip.skipping import Skipper, way_to_skip
 from megaplug.gateskip.tally import Tally
 from megaplug.models.positions import real_and_first
@@ -28,19 +30,11 @@ from megaplug.models.structure import cache_in, find_blocks, find_branches, name
 
 ATTRIBUTE = "gateskip"
 INIT_STD = 0.01
-
-
-@dataclass
-class _Pass:
-    threshold: Tensor | float
-    real: Tensor
-    forced: Tensor
-    needs_gradient: bool
-    logits: Tensor | None = None  # (branches, batch, seq), once the decoder has run
+_READ_TOKENS, _ONLY_MASK = ("scalar", "vector"), ("vector", "random")  # of the kinds
 
 
 class Gates(nn.Module):
-    threshold: Tensor  # on the logit
+    threshold: Tensor  # on the logit; (branches,) for vector gates
     means: Tensor  # (branches,) the mean scales in the last step or calibration
 
     def __init__(self, config: GateSkipConfig, width: int, flops: dict[str, int]) -> None:
@@ -48,10 +42,17 @@ class Gates(nn.Module):
         self.config = config
         self.names = list(flops)
         self.budget = config.budget_after(0)
-        self.weight = nn.Parameter(torch.randn(len(flops), width, dtype=torch.float32) * INIT_STD)
-        self.bias = nn.Parameter(torch.full((len(flops),), config.bias_init, dtype=torch.float32))
-        self.register_buffer("threshold", torch.tensor(-math.inf, dtype=torch.float32))
-        self.register_buffer("means", self.bias.detach().sigmoid())
+        self.thresholds: dict[float, Any] = {}  # by budget, from the last calibration
+        vector = config.kind == "vector"
+        shape = (len(flops), width) if vector else (len(flops),)
+        spread = INIT_STD if config.kind in _READ_TOKENS else 0
+        self.weight = nn.Parameter(torch.randn(*shape, width, dtype=torch.float32) * spread)
+        self.bias = nn.Parameter(torch.full(shape, config.bias_init, dtype=torch.float32))
+        self.register_buffer("threshold", torch.full(shape[:-1], -math.inf, dtype=torch.float32))
+        self.register_buffer(
+            "means", self.bias.detach().sigmoid().view(len(flops), -1)[:, 0].clone()
+        )
+        self.level = config.bias_init  # where sampled training holds the threshold of budget_end
         # Not a buffer: `to_empty` would wipe it, and no state dict would bring it back.
         unit = math.gcd(*flops.values())
         self._costs = torch.tensor([count // unit for count in flops.values()], device="cpu")
@@ -60,8 +61,10 @@ class Gates(nn.Module):
         self.last_step: Tally | None = None
         self._this_step: Tally | None = None
         self._measured: Tally | None = None
-        self.sites = [Site() for _ in flops]
-        self._pass: _Pass | None = None
+        self.sites = [VectorSite() if vector else Site() for _ in flops]
+        self._pass: Pass | None = None
+        self._price: Price | None = None
+        self._steps_done = 0
         self._bypassed = self._masks_only = False
         self._continued: tuple[Tensor, Tensor] | None = None
         self.skipper = Skipper([], [])
@@ -86,37 +89,67 @@ class Gates(nn.Module):
         """The mean squared gate of the latest pass, over branches and real tokens."""
         if self._pass is None or self._pass.logits is None:
             return self.threshold.new_zeros(())
-        logits, real = self._pass.logits, self._pass.real
-        if self._pass.needs_gradient and not logits.requires_grad:
-            raise TrainingError(
-                "Reentrant gradient checkpointing cuts the gates off from their penalty. Pass "
-                "gradient_checkpointing_kwargs={'use_reentrant': False}."
-            )
-        by_branch = (logits.sigmoid().square() * real).sum((1, 2)) / real.sum().clamp(min=1)
+        by_branch = self._pass.mean_squares()
         if self.config.flop_weighted_penalty:
             return (by_branch * self.costs).sum() / self.costs.sum()
         return by_branch.mean()
 
+    def price_term(self) -> Tensor | float:
+        """A zero for the latest pass's loss, whose gradient is the price of the FLOPs kept."""
+        if self._pass is None or self._pass.logits is None:
+            return 0.0
+        return self._pass.price_term(self.costs)
+
+    @torch.no_grad()
+    def set_biases(self, values: Tensor) -> None:
+        """(branches,), on every rank."""
+        if isinstance(self.bias, DTensor):
+            values = distribute_tensor(values, self.bias.device_mesh, self.bias.placements)
+        self.bias.copy_(values)
+
+    def set_budget(self, budget: float) -> None:
+        """Goes to the calibrated budget that is nearest, within a hundredth."""
+        known = {**self.thresholds, 1.0: -math.inf, self.budget: self.threshold.tolist()}
+        nearest = nearest_budget(budget, known)
+        self.thresholds = {key: known[key] for key in sorted(known) if key < 1}
+        self.budget = nearest
+        self.threshold.copy_(torch.tensor(known[nearest]))
+
     def restart(self, config: GateSkipConfig) -> None:
         """Keeps what the gates have learned, and goes to the start of another budget schedule."""
-        self.config, self.budget = config, config.budget_after(0)
+        require_kind(self.config.kind, config)
+        self.config, self.budget, self._steps_done = config, config.budget_after(0), 0
         if self.budget >= 1:
             self.threshold.fill_(-math.inf)
 
     def end_step(self, steps_done: int) -> None:
         """Moves the budget, and sets the next step's threshold from this step's gates."""
-        tally = self._this_step or Tally(self.costs)
+        tally = self._this_step or self._new_tally()
         tally.sum_over_ranks()
-        self.last_step, self._this_step = tally, None
+        self.last_step, self._this_step, self._steps_done = tally, None, steps_done
         self._forget_pass()
-        self.budget = self.config.budget_after(steps_done)
+        self.budget, self.thresholds = self.config.budget_after(steps_done), {}
         self.threshold.copy_(tally.threshold(self.budget, self.threshold))
         self.means.copy_(torch.where(tally.sums[0] > 0, tally.scale_by_branch(), self.means))
+        if self._price is not None:
+            self._price.end_step()
+            self._hold_level(tally)
+
+    @torch.no_grad()
+    def _hold_level(self, tally: Tally) -> None:
+        """Sampled gates learn only a ranking, so nothing else keeps the kept ones near 1."""
+        level = torch.full_like(self.threshold, self.level)
+        drift = (tally.threshold(self.config.budget_end, level) - level).nan_to_num(neginf=0)
+        (self.bias.to_local() if isinstance(self.bias, DTensor) else self.bias).sub_(drift)
+        self.threshold.sub_(drift)
+
+    def _new_tally(self) -> Tally:
+        return Tally(self.costs, apart=self.threshold.ndim > 0)
 
     @contextmanager
     def measuring(self) -> Iterator[Tally]:
         """Counts the passes inside apart from the step. The tally covers all ranks on leaving."""
-        self._measured = tally = Tally(self.costs)
+        self._measured = tally = self._new_tally()
         try:
             yield tally
         finally:
@@ -158,24 +191,48 @@ class Gates(nn.Module):
         inputs = named_arguments(decoder.forward, args, kwargs)
         weight, bias = self()
         masking = not self.training or self.config.mask_in_training
-        threshold = self.threshold if masking else -math.inf
+        threshold = self.threshold if masking else torch.full_like(self.threshold, -math.inf)
         # A document's first token is the one that later tokens attend to most, so it never skips.
         real, first = self._continued or real_and_first(inputs, cache_in(inputs))
+        learning = bias.requires_grad and torch.is_grad_enabled()
+        current = Pass(threshold.expand(len(bias)), real, first, learning)
         if self._may_skip(decoder, inputs) and (way := way_to_skip(real, decoder.dtype)):
             self.skipper.begin(way)
-            first = first.flatten()
+            current.forced = first.flatten()
         else:
-            self._pass = _Pass(
-                threshold, real, first, bias.requires_grad and torch.is_grad_enabled()
-            )
-        for site, row, offset in zip(self.sites, weight.unbind(), bias.unbind(), strict=True):
-            site.given = row, offset, threshold, first
+            self._pass = current
+            weight, bias = self._add_chance(current, inputs, weight, bias)
+        for site, given in zip(self.sites, current.given(weight, bias), strict=True):
+            site.given = given
+
+    def _add_chance(
+        self, current: Pass, inputs: dict[str, Any], weight: Tensor, bias: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Gives the pass its noise, and cuts what must not learn off from its gradient."""
+        config, kind = self.config, self.config.kind
+        sampled = config.mask_gradient == "sampled" and config.mask_in_training and kind != "vector"
+        sampled = sampled and self.training and torch.is_grad_enabled()
+        strength = 1.0 if kind == "random" else noise_strength(config, self._steps_done)
+        if sampled or kind == "random":
+            salt = self._steps_done if self.training else 0
+            current.noise = logistic_noise(inputs, len(bias), salt) * strength
+        if sampled:
+            self._price = self._price or Price(bias.device)
+            softness = self.threshold.new_full((), max(strength, LEAST_SOFTNESS))
+            current.sampled = softness, self._price
+        if sampled and kind == "branch" and not strength:  # or the last branch would flip for ever
+            bias = bias.detach() + 0 * bias
+        return weight if kind in _READ_TOKENS else 0 * weight, bias
 
     def _may_skip(self, decoder: Any, inputs: dict[str, Any]) -> bool:
         """Gradients, counts, traces and the outputs of inner layers all need every token."""
         if self.training or self._masks_only or self._measured or torch.is_grad_enabled():
             return False
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if (
+            self.config.kind in _ONLY_MASK
+            or torch.compiler.is_compiling()
+            or torch.jit.is_tracing()
+        ):
             return False
         inner = ("output_attentions", "output_router_logits")
         return not any(inputs.get(name) or getattr(decoder.config, name, False) for name in inner)
@@ -183,18 +240,12 @@ class Gates(nn.Module):
     def _close_pass(self, *_: Any) -> None:
         if (current := self._pass) is None:
             return
-        current.logits = torch.stack([site.logit for site in self.sites if site.logit is not None])
+        current.collect(self.sites)
         tally = self._measured
         if tally is None and torch.is_grad_enabled():
-            tally = self._this_step = self._this_step or Tally(self.costs)
+            tally = self._this_step = self._this_step or self._new_tally()
         if tally is not None:
-            logits = current.logits.detach()
-            tally.add(
-                logits,
-                kept(logits, current.threshold, current.forced),
-                current.real,
-                current.forced,
-            )
+            current.add_to(tally)
 
     def _forget_pass(self) -> None:
         self._pass = None
@@ -214,6 +265,25 @@ class Gates(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_pass": None}  # a live graph cannot be copied
+
+
+def nearest_budget(budget: float, known: Collection[float], key: str = "budget") -> float:
+    nearest = min(known, key=lambda other: abs(other - budget))
+    if abs(nearest - budget) <= 0.0051:
+        return nearest
+    if len(known) > 2:
+        raise ConfigError(f"{key} cannot be {budget}. Allowed: from {min(known):g} to 1.")
+    raise ConfigError(
+        f"{key} cannot be {budget}: this model has no thresholds for other budgets. Allowed: "
+        f"{min(known):g} or 1. For others, train it on, or attach it, calibrate and save it again."
+    )
+
+
+def require_kind(kind: str, config: GateSkipConfig) -> None:
+    if config.kind != kind:
+        raise ConfigError(
+            f"gateskip.kind cannot be {config.kind!r}. Allowed: that of the model's gates, {kind}."
+        )
 
 
 def gates_of(model: nn.Module) -> Gates | None:

@@ -43,7 +43,7 @@ _FUSED: dict[str, tuple[str, Callable[[Any], tuple[int, int]]]] = {
     ),
 }
 _ABSENT = object()
-# cuBLAS is a fifth faster than our kernel, but the host must wait to tell it how many rows are kept.
+# On many rows cuBLAS is faster than our kernel, but the host must wait to tell it how many.
 WORTH_WAITING_TOKENS = 4096
 
 
@@ -157,10 +157,11 @@ def _mlp_on_device(site: Site, mlp: Any) -> Iterator[StandIn]:
     if _is_llamas(mlp):
         yield mlp, "forward", _method(_swiglu, site, mlp)
         return
+    experts: Any = getattr(mlp, "experts", None)
     if isinstance(mlp, SparseFeedForward):
         yield mlp.gate, "forward", _method(_router, site, mlp.gate.forward)
         yield mlp, "forward", _method(_cleared, site, mlp.forward)
-    elif expert_backend.runs(experts := getattr(mlp, "experts", None)):
+    elif expert_backend.runs(experts):
         yield experts, "forward", _method(_experts, site, experts)
     for name, part in mlp.named_children():
         if _is_plain(part):

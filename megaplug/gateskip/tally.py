@@ -19,21 +19,27 @@ BINS = 2 * LOGIT_RANGE * BINS_PER_LOGIT
 class Tally:
     """Sums over the real tokens of some forward passes."""
 
-    def __init__(self, costs: Tensor) -> None:
-        """`costs`: (branches,) integers in proportion to the branches' skippable FLOPs."""
+    def __init__(self, costs: Tensor, apart: bool = False) -> None:
+        """`costs`: (branches,) integers in proportion to the branches' skippable FLOPs.
+
+        Branches that are `apart` have a threshold each.
+        """
         self.costs = costs
-        self.histogram = costs.new_zeros(BINS)
+        self.histogram = costs.new_zeros(len(costs) if apart else 1, BINS)
         # For each branch: tokens seen, tokens kept, and the sum of the scales applied.
         self.sums = costs.new_zeros((3, len(costs)), dtype=torch.float64)
 
     @torch.no_grad()
-    def add(self, logits: Tensor, kept: Tensor, real: Tensor, forced: Tensor) -> None:
-        """`logits` and `kept` are (branches, batch, seq); `real` and `forced` are (batch, seq)."""
+    def add(
+        self, logits: Tensor, gates: Tensor, kept: Tensor, real: Tensor, forced: Tensor
+    ) -> None:
+        """The first three are (branches, batch, seq); `real` and `forced` are (batch, seq)."""
         bins = (logits.nan_to_num() * BINS_PER_LOGIT).floor() + BINS // 2
         bins = bins.clamp(0, BINS - 1).long().masked_fill(forced, BINS - 1)
-        self.histogram.index_add_(0, bins.flatten(), (self.costs[:, None, None] * real).flatten())
+        lines, weights = len(self.histogram), self.costs[:, None, None] * real
+        self.histogram.scatter_add_(1, bins.reshape(lines, -1), weights.reshape(lines, -1))
         kept = kept & real
-        terms = torch.stack([real.expand_as(kept).float(), kept.float(), logits.sigmoid() * kept])
+        terms = torch.stack([real.expand_as(kept).float(), kept.float(), gates * kept])
         self.sums += terms.sum((2, 3), dtype=torch.float64)
 
     def sum_over_ranks(self) -> None:
@@ -44,11 +50,11 @@ class Tally:
         """The logit at and above which `budget` of the counted compute lies."""
         if budget >= 1:
             return torch.full_like(fallback, -math.inf)
-        below = (self.histogram.cumsum(0) - self.histogram).double()
-        total = self.histogram.sum()
-        edge = (below - (1 - budget) * total.double()).abs().argmin()
+        below = (self.histogram.cumsum(1) - self.histogram).double()
+        total = self.histogram.sum(1)
+        edge = (below - (1 - budget) * total.double()[:, None]).abs().argmin(1)
         threshold = torch.where(edge > 0, (edge - BINS // 2) / BINS_PER_LOGIT, -math.inf)
-        return torch.where(total > 0, threshold, fallback)
+        return torch.where(total > 0, threshold, fallback).view(fallback.shape)
 
     def kept_by_branch(self) -> Tensor:
         return torch.where(self.sums[0] > 0, self.sums[1] / self.sums[0], 1.0)

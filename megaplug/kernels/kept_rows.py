@@ -27,7 +27,7 @@ def gate_scales(
 
 
 def list_rows(scales: Tensor) -> Tensor:
-    """(n,) -> (n + 1,) int32: the kept rows, the others from last to first, and how many are kept."""
+    """(n,) -> (n + 1,) int32: the kept rows, the others from last to first, and the kept count."""
     listed: Tensor = torch.ops.megaplug.list_rows(scales)
     return listed
 
@@ -42,8 +42,8 @@ def kept_linear(
 ) -> Tensor:
     """`x @ weight.T + bias` in the kept rows, and zeros in the others.
 
-    A single row needs no `listed`, and without `scales` it is kept. With a `gate` like `weight`, the result is multiplied by
-    `silu(x @ gate.T)`, as in the first half of Llama's MLP.
+    A single row needs no `listed`, and without `scales` it is kept. With a `gate` like `weight`,
+    the result is multiplied by `silu(x @ gate.T)`, as in the first half of Llama's MLP.
     """
     rows = x.reshape(-1, x.shape[-1])
     out: Tensor = torch.ops.megaplug.kept_linear(rows, weight, bias, scales, listed, gate)

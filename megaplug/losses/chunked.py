@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megaplug.kernels.distillation import Lesson, distillation_loss
 from megaplug.kernels.head_loss import LogitRule, head_loss
 from megaplug.kernels.rescale import FP8_SIZE_STEP, rescaled
 from megaplug.losses.products import Fp8Products, Products, product
@@ -57,7 +58,7 @@ def linear_cross_entropy(
     labels = to_device(labels, hidden.device)
     counted = labels >= 0
     weights = counted.float() if token_weights is None else to_device(token_weights, hidden.device)
-    total, _ = weighted_cross_entropy(
+    total, *_ = weighted_cross_entropy(
         hidden, weight, labels, weights, chunk_size, bias=bias, options=options, count=count
     )
     return total / counted.sum().clamp(min=1)
@@ -82,8 +83,10 @@ def weighted_cross_entropy(
     bias: Tensor | None = None,
     options: LossOptions | None = None,
     count: Staged | int | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The weighted sum of the tokens' losses, and their (n,) cross-entropies without gradient.
+    lesson: Lesson | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The weighted sum of the tokens' losses, and without gradient their (n,) cross-entropies and
+    their (n,) KL divergences from the `lesson`.
 
     `count` is the number of targets, and without it every row is computed. Keep the weights near 1
     and scale the sum afterwards: they multiply half-precision numbers.
@@ -96,10 +99,10 @@ def weighted_cross_entropy(
     if not torch.is_grad_enabled():
         head = [None if part is None else part.detach() for part in head]
     with torch.autocast(device_type, enabled=False):
-        total, losses = _ChunkedCrossEntropy.apply(
-            *head, token_weights, labels.long(), count, chunk_size, options or LossOptions()
+        total, losses, divergences = _ChunkedCrossEntropy.apply(
+            *head, token_weights, labels.long(), count, chunk_size, options or LossOptions(), lesson
         )
-    return total, losses
+    return total, losses, divergences
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -114,12 +117,13 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         count: Staged | int | None,
         chunk_size: int,
         options: LossOptions,
-    ) -> tuple[Tensor, Tensor]:
+        lesson: Lesson | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
         for_hidden, for_weight, for_bias, for_token_weights = ctx.needs_input_grad[:4]
         fp8 = options.fp8 and not any(size % FP8_SIZE_STEP for size in weight.shape)
         products = (Fp8Products if fp8 else Products)(weight, for_hidden, for_weight)
         wide, gradient = products.wide, for_hidden or for_weight or for_bias
-        losses, totals = hidden.new_zeros((2, len(hidden)), dtype=wide)
+        losses, totals, divergences = hidden.new_zeros((3, len(hidden)), dtype=wide)
         hidden_grad = hidden.new_zeros(hidden.shape) if for_hidden else None
         bias_grad = weight.new_zeros(len(weight), dtype=wide) if for_bias else None
         token_weights = torch.where(labels >= 0, token_weights, 0).to(wide)
@@ -130,7 +134,19 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             states, targets, weights = hidden[rows], labels[rows], token_weights[rows]
             if fp8:
                 states, targets, weights = _padded(states, targets, weights)
-            chunk = head_loss(states, weight, bias, targets, options.rule, options.z_loss, gradient)
+            rules = options.rule, options.z_loss
+            if lesson is None:
+                chunk = head_loss(states, weight, bias, targets, *rules, gradient)
+            else:
+                taught = torch.nn.functional.pad(
+                    lesson.hidden[rows], (0, 0, 0, len(states) - len(rows))
+                )
+                chunk, gaps = distillation_loss(
+                    _logits(states, weight, bias, wide),
+                    _logits(taught.to(weight.dtype), lesson.weight, lesson.bias, wide),
+                    *(targets, lesson.share, *rules, weight.dtype),
+                )
+                divergences[rows] = gaps[: len(rows)]
             losses[rows], totals[rows] = chunk.cross_entropy[: len(rows)], chunk.total[: len(rows)]
             if chunk.directions is not None:
                 part = products.add(states, chunk.directions, chunk.row_scales, weights)
@@ -149,19 +165,25 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             hidden_grad, weight_grad, bias_grad, totals if for_token_weights else None
         )
         ctx.dtypes = (*[weight.dtype] * 3, wide)
-        ctx.mark_non_differentiable(losses)
-        return (totals * token_weights).sum(), losses
+        ctx.mark_non_differentiable(losses, divergences)
+        return (totals * token_weights).sum(), losses, divergences
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [
             None
             if grad is None
             else rescaled(torch.atleast_2d(grad), scale, dtype).view(grad.shape)
             for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         ]
-        return *gradients, None, None, None, None
+        return *gradients, None, None, None, None, None
+
+
+def _logits(states: Tensor, weight: Tensor, bias: Tensor | None, wide: torch.dtype) -> Tensor:
+    """Not rounded to half precision, which would err by as much as a good student does."""
+    logits = product(states, weight.to(states.dtype).T, wide)
+    return logits if bias is None else logits.add_(bias)
 
 
 def _padded(states: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:

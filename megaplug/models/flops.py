@@ -1,4 +1,4 @@
-"""The arithmetic that a training step needs for one token, whatever the kernels really do."""
+"""The arithmetic that one token needs, whatever the kernels really do."""
 
 from typing import Any
 
@@ -8,9 +8,18 @@ from megaplug.models.structure import find_blocks
 
 
 def training_flops(model: Any, document_tokens: float) -> float:
+    """A weight costs 6 FLOPs, or 4 if frozen."""
+    return _flops(model, document_tokens, trained=6, frozen=4)
+
+
+def inference_flops(model: Any, document_tokens: float) -> float:
+    return _flops(model, document_tokens, trained=2, frozen=2)
+
+
+def _flops(model: Any, document_tokens: float, trained: int, frozen: int) -> float:
     """Matmuls of the blocks and the head, and causal attention over documents of that length.
 
-    A weight costs 6 FLOPs, or 4 if frozen. Of stacked experts only the chosen count.
+    Of stacked experts only the chosen count.
     """
     config, blocks = model.config.get_text_config(), find_blocks(model)[1]
     head = model.get_output_embeddings()
@@ -21,10 +30,10 @@ def training_flops(model: Any, document_tokens: float) -> float:
         if weight.ndim == 3 and "experts" in name:
             key = "mova_num_experts_per_tok" if "v_experts" in name else "num_experts_per_tok"
             used *= getattr(config, key, len(weight)) / len(weight)
-        flops += used * (6 if weight.requires_grad else 4)
+        flops += used * (trained if weight.requires_grad else frozen)
 
     heads = getattr(config, "num_attention_heads", 0)
     for block in blocks if heads else ():
         sizes: Any = (part.head_dim for part in block.modules() if hasattr(part, "head_dim"))
-        flops += 6 * heads * next(sizes, config.hidden_size // heads) * document_tokens
+        flops += trained * heads * next(sizes, config.hidden_size // heads) * document_tokens
     return flops

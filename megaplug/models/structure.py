@@ -58,7 +58,13 @@ def find_blocks(model: Any) -> tuple[nn.Module, nn.ModuleList]:
 def find_branches(model: Any) -> list[Branch]:
     """Every block's attention and MLP branch, in the order in which they run."""
     return [
-        Branch(f"{layer}.{role}", *parts[:2], parts[-1], _skippable_flops(parts[1], model.config))
+        Branch(
+            f"{layer}.{role}",
+            parts[0],
+            parts[1],
+            parts[-1],
+            _skippable_flops(parts[1], model.config),
+        )
         for layer, block in enumerate(find_blocks(model)[1])
         for role, parts in _parts_by_role(block).items()
     ]

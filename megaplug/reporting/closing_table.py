@@ -13,6 +13,7 @@ def closing_table(summary: Mapping[str, Any], folder: RunFolder) -> str:
     sections = {
         "Quality": list(_quality(summary)),
         "Compute": list(_compute(summary)),
+        "Budgets, against the same weights without gates": list(_curve(summary)),
         f"Files in {folder.path}": list(_files(summary, folder)),
     }
     width = max((len(name) for lines in sections.values() for name, _ in lines), default=0)
@@ -31,6 +32,8 @@ def _quality(summary: Mapping[str, Any]) -> Iterator[Line]:
         yield name, f"{after:.2f} on {summary['eval/tokens']:,} held-out tokens"
     if (exported := summary.get("export/perplexity")) is not None:
         folded = " with its gates folded in, skipping nothing" if summary["export/folded"] else ""
+        if layers := summary.get("export/pruned_layers"):
+            folded = f" without layers {', '.join(map(str, layers))}"
         yield "perplexity exported", f"{exported:.2f}{folded}"
     if "export/status" in summary:
         yield "llama.cpp check", f"{summary['export/status']}: {summary['export/detail']}"
@@ -43,7 +46,7 @@ def _compute(summary: Mapping[str, Any]) -> Iterator[Line]:
         kept, budget = summary["gateskip/kept"], summary["gateskip/budget"]
         yield (
             "kept",
-            f"{kept:.3f} of skippable FLOPs, at budget {budget:.3g} (masked, so no faster)",
+            f"{kept:.3f} of skippable FLOPs, at budget {budget:.3g}",
         )
     if "router/imbalance" in summary:
         imbalance, dead = summary["router/imbalance"], summary["router/dead_experts"]
@@ -67,11 +70,28 @@ def _compute(summary: Mapping[str, Any]) -> Iterator[Line]:
         yield "throttler", text
 
 
+def _curve(summary: Mapping[str, Any]) -> Iterator[Line]:
+    for key in summary:
+        if key.startswith("curve/") and key.endswith("/perplexity"):
+            point = key.removesuffix("perplexity")
+            prefill, decode = (
+                summary[point + name] / summary["curve/ungated/" + name]
+                for name in ("prefill_tokens_per_s", "decode_tokens_per_s")
+            )
+            yield (
+                point.split("/")[1],
+                f"perplexity {summary[key]:.2f}, kept {summary[point + 'kept']:.3f}, "
+                f"{summary[point + 'flops']:.2f} x the FLOPs; "
+                f"prefill {prefill:.2f} x and decoding {decode:.2f} x as fast",
+            )
+
+
 def _files(summary: Mapping[str, Any], folder: RunFolder) -> Iterator[Line]:
     described = {
         folder.model: "opens with megaplug.load",
         folder.gguf: f"K2-Horizon, {summary.get('export/dtype')}, for llama.cpp",
         folder.folded: "a plain Hugging Face folder",
+        folder.pruned: "the pruned model, as a plain Hugging Face folder",
         folder.metrics: "every step's metrics",
         folder.summary: "these figures",
         folder.samples: "generated text",
@@ -80,7 +100,7 @@ def _files(summary: Mapping[str, Any], folder: RunFolder) -> Iterator[Line]:
     }
     for path, text in described.items():
         if path.exists():
-            large = path in (folder.model, folder.gguf, folder.folded)
+            large = path in (folder.model, folder.gguf, folder.folded, folder.pruned)
             name = path.name + ("/" if path.is_dir() else "")
             yield name, text + (f" ({_size_mb(path):,.0f} MB)" if large else "")
 

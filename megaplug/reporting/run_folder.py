@@ -34,6 +34,10 @@ class RunFolder:
         return self.path / "model-folded"
 
     @property
+    def pruned(self) -> Path:
+        return self.path / "model-pruned"
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
@@ -58,7 +62,8 @@ class RunFolder:
         return self.path / "run.log"
 
     def refuse_if_used(self) -> None:
-        results = (self.model, self.gguf, self.folded, self.metrics, self.summary, self.samples)
+        models = self.model, self.gguf, self.folded, self.pruned
+        results = (*models, self.metrics, self.summary, self.samples)
         if found := [path.name for path in results if path.exists()]:
             raise ConfigError(
                 f"hydra.run.dir cannot be {self.path}: it holds an earlier run's "

@@ -20,6 +20,9 @@ def prepare_blocks(model: Any, *, compile: bool, recompute: bool, forgiving: boo
         torch.compiler.reset()  # a sweep's earlier jobs would count against the recompile limit
         if (balancer := model.forward.balancer) is not None:
             balancer.hand_over_logits(model)
+        if (teacher := model.forward.teacher) is not None:
+            for block in find_blocks(teacher.model)[1]:
+                block.forward = compiled(block.forward, forgiving=forgiving)
     lean = not model.forward.options.fp8  # FP8 saves rounded copies, which cost a pass to redo
     decoder, blocks = find_blocks(model)
     for name, norm in decoder.named_children():

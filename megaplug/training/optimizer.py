@@ -18,13 +18,15 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.AdamW:
     """Matrices decay; norms, biases and gates do not. The gates have their own learning rate."""
     gates = gates_of(model)
-    of_gates = [] if gates is None else list(gates.parameters())
+    of_gates = [] if gates is None else [gates.weight, gates.bias]
+    bias_lr = config.gate_lr if config.gate_bias_lr is None else config.gate_bias_lr
     gate_ids = set(map(id, of_gates))
     backbone = [p for p in model.parameters() if p.requires_grad and id(p) not in gate_ids]
     groups: list[dict[str, Any]] = [
         {"params": [p for p in backbone if p.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in backbone if p.ndim <= 1]},
-        {"params": of_gates, "lr": config.gate_lr},
+        {"params": of_gates[:1], "lr": config.gate_lr},
+        {"params": of_gates[1:], "lr": bias_lr},
     ]
     return torch.optim.AdamW(
         [group for group in groups if group["params"]],
@@ -56,7 +58,7 @@ def gradient_norm(model: nn.Module) -> Tensor:
     It is summed in float64. In fp32 it depends on the number of shards, by enough to tip a token
     over the gates' threshold within a few steps.
     """
-    shards = [p.grad.to_local() for p in model.parameters() if isinstance(p.grad, DTensor)]
+    shards = [_local(p.grad) for p in model.parameters() if p.grad is not None]
     norms = torch.stack(torch._foreach_norm(shards, dtype=torch.float64))
     return ranks.summed(norms.square().sum()).sqrt()
 
@@ -94,5 +96,8 @@ def _step_with_kernel(optimizer: Any, divisor: Tensor, skip: Tensor) -> None:
             weights, states, torch.stack(columns, 1).float(), strict=True
         ):
             tensors = (weight, weight.grad, *(state[name] for name in _MOMENTS))
-            shards = [t.to_local() if isinstance(t, DTensor) else t for t in tensors]
-            adamw_triton.launch(shards, factors, group)
+            adamw_triton.launch(list(map(_local, tensors)), factors, group)
+
+
+def _local(tensor: Any) -> Any:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -152,7 +152,8 @@ def test_compiled_blocks_skip_on_the_device_from_one_graph(way, monkeypatch):
     with gates.masking():
         logits = model(torch.tensor([[5, 6, *row]], device=model.device)).logits[0, 1:-1]
     gaps = logits.amax(-1) - logits[range(20), row]
-    assert gaps.median() == 0 and (gaps > 0.2).sum() <= (3 if way == "cuda" else 0)
+    assert gaps.median() == 0
+    assert (gaps > 0.2).sum() <= (3 if way == "cuda" else 0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -17,7 +17,9 @@ def test_the_gate_kernel_scales_kept_rows_and_zeroes_the_rest(device, dtype):
     forced, (bias, threshold) = torch.arange(60, device=device) < 20, weight.new_tensor([0.5, 1.0])
     logits = F.rms_norm(residual.double(), (72,), eps=1e-6) @ weight.double() / 8 + 0.5
     expected = logits.sigmoid() * ((logits >= 1) | forced)
-    assert expected[20:].any() and not expected.all() and (logits[:20] < 1).any()
+    assert expected[20:].any()
+    assert not expected.all()
+    assert (logits[:20] < 1).any()
     close(launch_gate(residual, weight / 8, bias, threshold, forced), expected, dtype)
 
 

@@ -119,7 +119,7 @@ def test_masked_rows_and_a_frozen_head_are_never_multiplied(monkeypatch):
 
 def test_the_tokens_own_losses_carry_no_gradient():
     hidden, weight = torch.randn(4, 8, requires_grad=True), torch.randn(15, 8)
-    _, losses = weighted_cross_entropy(hidden, weight, torch.arange(4), torch.ones(4), 2)
+    _, losses, _ = weighted_cross_entropy(hidden, weight, torch.arange(4), torch.ones(4), 2)
     with pytest.raises(RuntimeError, match="does not require grad"):
         losses.backward(torch.arange(4.0))
 

@@ -19,6 +19,7 @@ BIASES = LossArguments("per_token_loss", router_bias_update_rate=0.01)
 CASES = {
     "uneven rows": ("llama", PER_TOKEN, [2, 10, 40, 33]),
     "one rank all padding": ("llama", PER_TOKEN, [30, 9, 0, 0]),
+    "sampled masks and a teacher": ("llama", PER_TOKEN, [30, 9, 0, 33]),
     "token_loss": ("llama", LossArguments("token_loss"), [2, 10]),
     **{
         f"{kind}, {name}": (kind, loss, lengths)
@@ -45,6 +46,8 @@ def one_step(name, rank=None):
     gateskip = GateSkipConfig(
         enabled=loss.loss_type != "token_loss", mask_in_training=True, budget_warmup_steps=0
     )
+    if "sampled" in name:
+        gateskip.mask_gradient, gateskip.noise_steps, gateskip.distill_weight = "sampled", 5, 0.5
     handle = attach(
         model, gateskip=gateskip, chunk_loss=ChunkLossPlanConfig(chunk_size=7), loss=loss
     )
@@ -69,6 +72,11 @@ def one_step(name, rank=None):
             "kept": handle.gates.last_step.kept(),
         }
     biases = {r.name: r.bias.detach() for r in find_routers(model) if r.bias is not None}
+    if "sampled" in name:
+        biases["gates"], biases["price"] = (
+            handle.gates.bias.detach(),
+            handle.gates._price._forces * 2 ** (rank is None),
+        )
     tensors = tiny.gradients(model) | biases
     return metrics, {
         k: t.full_tensor() if isinstance(t, DTensor) else t for k, t in tensors.items()

@@ -24,8 +24,10 @@ from megaplug.training.sharding import shard
 from tests import k2, tiny
 
 SEQ_LEN = 32
+SAMPLED = {"mask_in_training": True, "mask_gradient": "sampled", "distill_weight": 0.5}
 MODELS = {
     "llama": (tiny.model, {}),
+    "distilled": (tiny.model, {"gates": SAMPLED}),
     "qwen3_moe": (functools.partial(tiny.model, "qwen3_moe"), {"router_aux_loss_coef": 0.1}),
     "mova": (
         lambda: tiny.model("k2_horizon", **k2.MOVA, mlp_only_layers=[0]),
@@ -65,8 +67,10 @@ def run(
     model, device, dtype, *, loss=None, fast, packed, recompute=False, steps=4, more=(), kinds=None
 ):
     torch.manual_seed(0)
-    gates = GateSkipConfig(mask_in_training=dtype == torch.float32, budget_warmup_steps=3)
-    loss = LossArguments("per_token_loss", **(loss or {}))
+    loss = dict(loss or {})
+    recipe = loss.pop("gates", {"mask_in_training": dtype == torch.float32})
+    gates = GateSkipConfig(budget_warmup_steps=3, noise_steps=2, **recipe)
+    loss = LossArguments("per_token_loss", **loss)
     handle = attach(model, gateskip=gates, chunk_loss=ChunkLossPlanConfig(), loss=loss)
     prepare_blocks(model, compile=fast, recompute=recompute)
     shard(model, device, dtype)
@@ -79,7 +83,11 @@ def run(
     logged, callbacks = [], [GateStatistics(handle.gates), *more]
     arguments = (model, handle, batches, steps, OptimConfig(lr=1e-3), callbacks, logged.append)
     if fast or packed:
-        with backends.using(model, backends.PACKED if packed else backends.ROWS):
+        attention, teacher = backends.PACKED if packed else backends.ROWS, model.forward.teacher
+        with (
+            backends.using(model, attention),
+            backends.using(teacher.model if teacher else model, attention),
+        ):
             train(*arguments)
     else:
         train(*arguments)
@@ -97,16 +105,15 @@ def test_compiled_packed_steps_are_the_plain_ones_from_one_graph_a_kind_of_block
     device, kind, recompute
 ):
     build, loss = MODELS[kind]
-    exact = kind == "llama" and device.type == "cpu"  # experts compile in bf16 only
+    exact = kind in ("llama", "distilled") and device.type == "cpu"  # experts compile in bf16 only
     dtype = torch.float32 if exact else torch.bfloat16
     plain = run(build(), device, dtype, loss=loss, fast=False, packed=False)
     fast = run(build(), device, dtype, loss=loss, fast=True, packed=True, recompute=recompute)
 
     assert series(fast) == pytest.approx(series(plain), rel=1e-4 if exact else 5e-2)
     assert not counters["graph_break"]
-    assert counters["stats"]["unique_graphs"] == 1 + (
-        2 if kind == "mova" else 1
-    )  # and the last norm
+    kinds_of_block = 2 if kind in ("mova", "distilled") else 1  # the teacher's are a kind
+    assert counters["stats"]["unique_graphs"] == kinds_of_block + 1  # and the last norm
 
 
 def test_compiled_blocks_keep_their_own_attributes(one_rank):

@@ -16,7 +16,7 @@ class GateStatistics(Callback):
 
     def on_step_queued(self, number: int) -> None:
         if (tally := self.gates.last_step) is not None:
-            threshold = self.gates.threshold.sigmoid().double()  # as a gate value, 0 to 1
+            threshold = self.gates.threshold.sigmoid().mean().double()  # as a gate value, 0 to 1
             overall = torch.stack([tally.kept_share(), threshold])
             self._queued.append(Staged(torch.cat([overall, tally.kept_by_branch()])))
 

@@ -1,0 +1,11 @@
+# @package _global_
+# A control for gateskip_distill: it learns which whole branches to remove.
+defaults:
+  - gateskip_distill
+  - _self_
+
+gateskip:
+  kind: branch
+
+optim:
+  gate_bias_lr: 5e-2

@@ -1,0 +1,20 @@
+# @package _global_
+# SmolLM2-135M learns to skip and otherwise to stay as it is: it is distilled from its dense self,
+# mostly on text that it writes.
+defaults:
+  - gateskip
+  - _self_
+
+model:
+  freeze: [model.embed_tokens]
+  chunkloss_plan:
+    chunk_size: ${by_machine:{cpu:1024, gpu:1024, large_gpu:4096}}
+
+train:
+  steps: ${by_machine:{cpu:20, gpu:700}}
+  batch_size: ${by_machine:{cpu:4, gpu:64}}
+  micro_batch_size: ${by_machine:{cpu:2, gpu:4, large_gpu:64}}
+
+gateskip:
+  distill_weight: 1.0
+  generated_rows: ${by_machine:{cpu:16, gpu:16384}}

@@ -1,0 +1,11 @@
+# @package _global_
+# A control for gateskip_distill: each branch learns its share of the tokens, but chance picks them.
+defaults:
+  - gateskip_distill
+  - _self_
+
+gateskip:
+  kind: random
+
+optim:
+  gate_bias_lr: 5e-2

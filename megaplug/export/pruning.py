@@ -1,0 +1,54 @@
+"""Removes the layers that the gates use least."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+from megaplug.errors import ExportError
+from megaplug.gateskip.gates import Gates
+from megaplug.models.structure import find_blocks
+
+_LAYER_NUMBERS = ("mlp_only_layers", "moe_layers")
+_LEADING_LAYERS = ("num_dense_layers", "first_k_dense_replace")
+# Keys that give a layer its kind by a rule about its number, with the value that has no effect.
+_BY_NUMBER = {"decoder_sparse_step": 1, "moe_layer_interval": 1, "moe_layer_freq": 1}
+_BY_NUMBER |= {"moe_layer_start_index": 0, "scale_attn_by_inverse_layer_idx": False}
+
+
+def least_used(gates: Gates, count: int) -> list[int]:
+    """The layers with the lowest mean gate, a skipped token counting as zero, weighted by FLOPs."""
+    costs = gates.costs.view(-1, 2)
+    used = (gates.means.view(-1, 2) * costs).sum(1) / costs.sum(1)
+    return sorted(used.argsort(stable=True)[:count].tolist())
+
+
+def obstacle(config: Any) -> str | None:
+    """Why this model's layers cannot be given new numbers, or None if they can."""
+    for key, neutral in _BY_NUMBER.items():
+        if getattr(config, key, neutral) != neutral:
+            return f"its {key} ties each layer to its number"
+    return None
+
+
+def remove_layers(model: Any, layers: Collection[int]) -> None:
+    """The model then computes what it did with those layers' branches at zero."""
+    config, (decoder, blocks) = model.config, find_blocks(model)
+    if reason := obstacle(config):
+        raise ExportError(f"{type(model).__name__} cannot be pruned: {reason}.")
+    kept = [layer for layer in range(len(blocks)) if layer not in layers]
+    for key, value in list(vars(config).items()):
+        if key in _LAYER_NUMBERS and value is not None:
+            setattr(config, key, [kept.index(layer) for layer in value if layer in kept])
+        elif key in _LEADING_LAYERS and value is not None:
+            setattr(config, key, sum(layer < value for layer in kept))
+        elif "layer" in key and isinstance(value, list | tuple) and len(value) == len(blocks):
+            setattr(config, key, [value[layer] for layer in kept])
+    config.num_hidden_layers = len(kept)
+
+    name = next(name for name, child in decoder.named_children() if child is blocks)
+    setattr(decoder, name, nn.ModuleList(blocks[layer] for layer in kept))
+    for number, layer in enumerate(kept):
+        for module in blocks[layer].modules():
+            if hasattr(module, "layer_idx"):
+                vars(module)["layer_idx"] = number

@@ -1,0 +1,83 @@
+"""Teaches the gates which tokens need a branch, by trying masks at random.
+
+A token is kept with the chance p = sigmoid((logit - threshold) / softness). What a branch is worth
+to it is the loss without the branch less the loss with it. One pass gives only the loss's slope at
+the mask m that was drawn, but that slope times |m - p| / 2 is right on average wherever the loss is
+quadratic in the mask. This is the ZGR estimator (Shekhovtsov, 2023).
+
+Every token would rather keep its branch, so each also pays a price for its FLOPs. The price is set
+so that the two forces cancel over the whole model, and only the ranking is learned.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaplug import ranks
+from megaplug.config import GateSkipConfig
+from megaplug.models.positions import tokens_of
+from megaplug.models.structure import cache_in
+
+LAST_NOISE, LEAST_SOFTNESS = 0.05, 0.25
+PRICE_MEMORY = 0.7
+_WORD, _DRAWS = 2**32 - 1, 2**20
+
+
+def noise_strength(config: GateSkipConfig, steps_done: int) -> float:
+    """1 while the budget falls. It then fades, so that the model ends on the masks it will have."""
+    past = steps_done - max(0, config.budget_warmup_steps)
+    if past >= config.noise_steps:
+        return 0.0
+    return 1.0 if past <= 0 else 1 - (1 - LAST_NOISE) * past / config.noise_steps
+
+
+def logistic_noise(inputs: dict[str, Any], branches: int, salt: int) -> Tensor:
+    """(branches, batch, seq), from a hash of each token and its position. So it is the same
+    however a step is split over ranks and micro-batches, and with or without a cache."""
+    tokens, positions = tokens_of(inputs), inputs.get("position_ids")
+    if positions is None or positions.ndim != 2:
+        cached = 0 if (cache := cache_in(inputs)) is None else cache.get_seq_length()
+        positions = torch.arange(tokens.shape[1], device=tokens.device) + cached
+    ids = tokens if tokens.ndim == 2 else positions.new_zeros(tokens.shape[:2])
+    places = torch.arange(branches, device=tokens.device)[:, None, None] + branches * salt
+    draws = _mixed(_mixed(_mixed(ids.long()) + positions) + places) % _DRAWS
+    return ((draws + 0.5) / _DRAWS).float().logit()
+
+
+def _mixed(values: Tensor) -> Tensor:
+    for _ in range(2):
+        values = ((values ^ (values >> 16)) & _WORD) * 0x45D9F3B & _WORD
+    return values ^ (values >> 16)
+
+
+def chance(logits: Tensor, threshold: Tensor, softness: Tensor) -> Tensor:
+    return ((logits.detach() - threshold) / softness).sigmoid()
+
+
+def mask_term(logits: Tensor, mask: Tensor, chances: Tensor, probe: Tensor) -> Tensor:
+    """Zeros to add to a branch's scales, which hand the logits their gradient."""
+    return (mask.float() - chances).abs() / 2 * (logits - logits.detach() + probe)
+
+
+class Price:
+    """Its two probes are zeros. Their gradients are the sums of the two forces on the logits, and
+    whatever scales the loss scales both."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.probes = torch.zeros(2, device=device, dtype=torch.float32, requires_grad=True)
+        self._forces = torch.zeros_like(self.probes)
+
+    def term(self, logits: Tensor, chances: Tensor, weights: Tensor) -> Tensor:
+        """A zero to add to the loss. `weights` are the logits' shares of the FLOPs."""
+        worth, mass = self._forces
+        price = (-worth / mass.clamp(min=1e-12)).clamp(min=0)
+        charges = price * (logits - logits.detach()) + self.probes[1]
+        total: Tensor = (weights * chances * (1 - chances) * charges).sum()
+        return total
+
+    def end_step(self) -> None:
+        mine = torch.zeros_like(self._forces) if self.probes.grad is None else self.probes.grad
+        forces, self.probes.grad = ranks.summed(mine), None
+        blended = forces.lerp(self._forces, PRICE_MEMORY)
+        self._forces = torch.where(forces.isfinite().all(), blended, self._forces)

@@ -1,0 +1,85 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach, load, save
+from megaplug.errors import TrainingError
+from tests import tiny
+
+BATCH = tiny.batch([12, 7, 0])
+TARGETS = BATCH["labels"][:, 1:]
+
+
+def distilled(kind="llama", chunk_size=5, z_loss=0.0, share=0.7):
+    """A student that has moved away from its teacher, head and all."""
+    model, plan = tiny.model(kind), chunk_size and ChunkLossPlanConfig(chunk_size=chunk_size)
+    gateskip = GateSkipConfig(sparsity_lambda=0, distill_weight=share)
+    loss = LossArguments("default", z_loss_coef=z_loss)
+    handle = attach(model, gateskip=gateskip, chunk_loss=plan, loss=loss)
+    for weight in model.parameters():
+        weight.data += 0.03 * torch.randn_like(weight)
+    return model, handle
+
+
+@pytest.mark.parametrize("chunk_size", [None, 5])
+@pytest.mark.parametrize(
+    ("kind", "z_loss"), [("llama", 0), ("llama", 0.01), ("gemma2", 0), ("qwen3_moe", 0)]
+)
+def test_the_loss_blends_cross_entropy_with_the_kl_from_the_model_as_given(
+    kind, z_loss, chunk_size
+):
+    model, handle = distilled(kind, chunk_size, z_loss)
+    own, taught = (
+        one(BATCH["input_ids"], BATCH["attention_mask"]).logits[:, :-1][TARGETS >= 0]
+        for one in (model, tiny.model(kind))
+    )
+    entropy = F.cross_entropy(own, TARGETS[TARGETS >= 0])
+    divergence = F.kl_div(own.log_softmax(-1), taught.softmax(-1).detach(), reduction="batchmean")
+    squares = own.logsumexp(-1).square().mean()
+    expected = 0.3 * entropy + 0.7 * divergence + z_loss * squares
+
+    loss = model(**BATCH).loss
+
+    torch.testing.assert_close(loss, expected)
+    weights = list(model.parameters())
+    torch.testing.assert_close(*(torch.autograd.grad(one, weights) for one in (loss, expected)))
+    metrics = handle.end_step()
+    assert metrics["train/ce"] == pytest.approx(entropy.item(), rel=1e-5)
+    assert metrics["train/kl"] == pytest.approx(divergence.item(), rel=1e-4)
+    assert metrics.get("train/z_loss", 0) == pytest.approx(z_loss and squares.item(), rel=1e-3)
+
+
+def test_neither_models_logits_exist_whole():
+    model, _ = distilled(chunk_size=8)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(**tiny.batch([40, 40])).loss.backward()
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    logits = {torch.Size(s[:-1]).numel() for s in shapes if len(s) > 1 and s[-1] == tiny.VOCAB}
+    assert max(logits - {model.config.hidden_size}) == 8
+
+
+def test_the_teacher_is_not_trained_saved_or_asked_in_validation(tmp_path):
+    model, _ = distilled()
+    with torch.no_grad():
+        logits = model(BATCH["input_ids"], BATCH["attention_mask"]).logits[:, :-1]
+        torch.testing.assert_close(model(**BATCH).loss, F.cross_entropy(logits.mT, TARGETS))
+    save(model, tmp_path / "model")
+    assert load(tmp_path / "model").num_parameters() == model.num_parameters()
+    assert model.num_parameters() == tiny.model().num_parameters() + 6 * 65
+
+
+def test_the_teacher_follows_its_student_to_half_precision_but_keeps_ropes_frequencies():
+    model, _ = distilled()
+    assert model.bfloat16()(**BATCH).loss.isfinite()
+    teacher = model.forward.teacher.model
+    assert (teacher.dtype, teacher.model.rotary_emb.inv_freq.dtype) == (
+        torch.bfloat16,
+        torch.float32,
+    )
+
+
+def test_a_teacher_without_weights_is_an_error():
+    model = tiny.model().to("meta")
+    attach(model, gateskip=GateSkipConfig(distill_weight=1))
+    with pytest.raises(TrainingError, match="Load them first"):
+        model.to_empty(device="cpu")(**BATCH)
