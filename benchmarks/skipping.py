@@ -11,15 +11,14 @@ from benchmarks.timing import Figures, WrongResultError, device
 from megaplug.config import GateSkipConfig, GenerateConfig
 from megaplug.evaluation import timing
 from megaplug.gateskip.gates import Gates, gates_of, install_gates
-from megaplug.gateskip.skipping import way_to_skip
 
 BUDGET, THRESHOLD, ROUNDS = 0.8, 4.0, 5
 # The percentage of tokens that each layer's attention and MLP keep in a trained SmolLM2-135M.
 TRAINED_SHARES = (
-    (100, 100, 100, 65, 55, 65, 45, 35, 100, 85, 100, 100, 75, 75, 55,
-     100, 100, 55, 65, 100, 100, 100, 95, 100, 100, 100, 100, 100, 100, 100),
-    (100, 100, 65, 35, 45, 45, 45, 55, 100, 85, 85, 100, 55, 55, 55,
-     55, 55, 55, 65, 100, 100, 85, 100, 75, 65, 75, 75, 85, 100, 100),
+    (100, 100, 100, 100, 100, 62, 39, 40, 100, 100, 100, 100, 100, 100, 50,
+     100, 100, 48, 100, 100, 100, 100, 100, 100, 100, 100, 100, 100, 100, 100),
+    (100, 100, 100, 36, 36, 41, 46, 55, 100, 100, 100, 100, 57, 51, 45,
+     50, 42, 42, 69, 100, 100, 100, 100, 100, 100, 71, 75, 100, 100, 100),
 )  # fmt: skip
 
 
@@ -27,7 +26,6 @@ def measure(shapes: Shapes) -> Figures:
     model = build_model(shapes.models["dense"], shapes.seq_len).eval().requires_grad_(False)
     ids = torch.randint(model.config.vocab_size, (shapes.rows, shapes.seq_len), device=device())
     models = {"ungated": timing.ungated_twin(model), "gated": model}
-    on_our_kernels = _without_gates_on_our_kernels(timing.ungated_twin(model))
     gates = install_gates(model, GateSkipConfig(budget_start=BUDGET, budget_end=BUDGET))
     gates.weight.requires_grad_(False).normal_(std=model.config.hidden_size**-0.5)
 
@@ -39,9 +37,7 @@ def measure(shapes: Shapes) -> Figures:
         speeds = {name: functools.partial(_prefill, m, ids, compile) for name, m in models.items()}
         rows[f"prefill{how}"] = timing.by_turns(speeds, 2 * ROUNDS) | {"kept": _kept(model, ids)}
         for batch in shapes.skipping_batches if compile else (1,):
-            rows[f"decode, B = {batch}{how}"] = _decode(
-                models | {"ungated, our kernels": on_our_kernels}, gates, batch, compile, shapes
-            )
+            rows[f"decode, B = {batch}{how}"] = _decode(models, gates, batch, compile, shapes)
         print(rows, flush=True)
     return rows
 
@@ -111,26 +107,3 @@ def _check(model: Any, gates: Gates, ids: Tensor) -> None:
     gates.bias.data.copy_(bias)
     if not (error := float((skipped - masked).norm() / masked.norm())) < 0.1:
         raise WrongResultError(f"skipping is {error:.2g} from masking")
-
-
-def _without_gates_on_our_kernels(model: Any) -> Any:
-    """The skipping kernels are not cuBLAS. So that their own speed does not pass for a gain, this
-    model runs on them with every token kept, and computes no gate."""
-    gates = install_gates(model, GateSkipConfig())
-    for hook in gates.hooks:
-        hook.remove()
-
-    @functools.cache
-    def keep_all(way: Any, tokens: int) -> Any:
-        ones = torch.ones(tokens, model.config.hidden_size, dtype=model.dtype, device=model.device)
-        return way(ones, gates.weight[0] * 0, gates.bias[0], gates.threshold, ones[:, 0].bool())
-
-    def begin(_: Any, args: Any, kwargs: Figures) -> None:
-        way: Any = way_to_skip(kwargs["input_ids"], model.dtype)
-        gates.skipper.begin(way)
-        for site in gates.sites:
-            site.choice = keep_all(way, kwargs["input_ids"].numel())
-
-    model.model.register_forward_pre_hook(begin, with_kwargs=True)
-    model.model.register_forward_hook(gates.skipper.end)
-    return model

@@ -20,7 +20,7 @@ class Target(NamedTuple):
 
 
 def all_targets(parts: Figures) -> Iterator[Target]:
-    readers = (_sampler, _loss, _dense, _fp8, _moe, _generation)
+    readers = (_sampler, _loss, _dense, _fp8, _moe, _generation, _skipping)
     for read in readers:
         if (part := parts.get(read.__name__[1:])) is not None:
             yield from read(part["rows"])
@@ -74,6 +74,12 @@ def _generation(rows: Figures) -> Iterator[Target]:
         yield from _ahead(
             f"{work}, `generate.compile`", row, "megaplug, compiled", {"compiled, static cache": 1}
         )
+
+
+def _skipping(rows: Figures) -> Iterator[Target]:
+    for work, bound in (("prefill", 1.12), ("decode, B = 1", 1.08)):
+        ratio = rows[work]["gated"] / rows[work]["ungated"]
+        yield Target(f"Skipping, {work}", "x the ungated model's tokens/s", ratio, bound, False)
 
 
 def _ahead(work: str, rows: Figures, ours: str, bounds: dict[str, float]) -> Iterator[Target]:

@@ -13,7 +13,7 @@ from transformers.cache_utils import Cache, StaticLayer
 
 from megaplug.errors import UnsupportedModelError
 from megaplug.gateskip.gates import gates_of
-from megaplug.models import backends
+from megaplug.models import backends, linears
 from megaplug.models.compiling import compiled
 from megaplug.models.modes import overriding
 from megaplug.models.structure import cache_argument, cache_in, find_blocks
@@ -59,6 +59,8 @@ def decode(
             )
         if (gates := gates_of(model)) is not None:
             stack.enter_context(gates.continuing(len(prompts)))
+        elif static and len(prompts) == 1 and linears.kernels_fit(model.device, model.dtype):
+            stack.enter_context(linears.for_one_token(model))
         if compile and static:
             stack.enter_context(_compiled_blocks(model, state.cache))
 

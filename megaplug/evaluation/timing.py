@@ -39,7 +39,7 @@ def prefill_speed(model: Any, ids: Tensor, compile: bool, passes: int = 1) -> fl
         stack.enter_context(backends.using(model, None))
         decoder, blocks = find_blocks(model)
         for block in blocks if compile else ():
-            stack.enter_context(overriding(block, "forward", compiled(block.forward, gathers=True)))
+            stack.enter_context(overriding(block, "forward", compiled(block.forward)))
         began = _now_s(model)
         for _ in range(passes):
             decoder(input_ids=ids, use_cache=False)

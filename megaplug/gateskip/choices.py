@@ -27,32 +27,21 @@ class OnDevice(Choice):
         self.listed = list_rows(self.scales) if len(self.scales) > 1 else None
 
 
+class OnDeviceWaiting(OnDevice):
+    """The same for a long prompt. There cuBLAS is so much faster than our kernel in an MLP that it
+    pays for the host to wait, and tell it how many tokens are kept."""
+
+
 class OnHost(Choice):
     """`rows` are the kept tokens' numbers, or None if every token is to be computed."""
 
     def __init__(self, residual: Tensor, *gate: Any) -> None:
         super().__init__(residual, *gate)
         self.rows: Tensor | None = None
-        self.empty, self._kept = False, self.scales != 0
-        if not torch.compiler.is_compiling():
-            rows = self._kept.nonzero()[:, 0]
-            self.rows, self.empty = rows if len(rows) < len(self._kept) else None, not len(rows)
-        elif torch._dynamo.config.capture_dynamic_output_shape_ops:
-            # Compiled code cannot ask whether the count is 0, so the first row is always computed.
-            self._kept = self._kept | (torch.arange(len(self._kept), device=residual.device) == 0)
-            self.rows = self._kept.nonzero()[:, 0]
-            torch._check(self.rows.shape[0] > 0)
-
-    def scattered(self, values: Tensor) -> Tensor:
-        """A row for each kept token -> one for each token, with zeros for the skipped."""
-        assert self.rows is not None
-        if not torch.compiler.is_compiling():
-            whole = values.new_zeros(len(self._kept), values.shape[1])
-            return whole.index_copy_(0, self.rows, values)
-        # As a gather, it fuses into whatever reads it.
-        numbers = torch.arange(self.rows.shape[0], device=values.device)
-        places = numbers.new_zeros(len(self._kept)).index_copy(0, self.rows, numbers)
-        return torch.where(self._kept[:, None], values[places], 0)
+        self.empty = False
+        if not torch.compiler.is_compiling():  # which would compile anew for each count
+            rows = self.scales.nonzero()[:, 0]
+            self.rows, self.empty = rows if len(rows) < len(self.scales) else None, not len(rows)
 
 
 class OneToken(Choice):
@@ -71,6 +60,3 @@ class OneToken(Choice):
 
     def scaled(self, update: Tensor) -> Tensor:
         return update * self.scale
-
-    def scattered(self, values: Tensor) -> Tensor:
-        return values.new_zeros(1, values.shape[1])

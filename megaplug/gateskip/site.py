@@ -57,7 +57,7 @@ class Site:
         return (update, *output[1:]) if isinstance(output, tuple) else update
 
     def kept_tokens(self) -> Any:
-        if self.way is OnDevice:
+        if isinstance(self.choice, OnDevice):
             return self.choice.scales
         return False if self.choice.empty else None
 

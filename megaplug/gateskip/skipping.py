@@ -7,22 +7,26 @@ not known here runs as it is. Its result is still multiplied by 0, so that only 
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
-from megaplug.gateskip.choices import Choice, OnDevice, OneToken, OnHost
+from megaplug.gateskip.choices import Choice, OnDevice, OnDeviceWaiting, OneToken, OnHost
 from megaplug.gateskip.site import Site
-from megaplug.kernels.kept_rows import kept_linear
-from megaplug.kernels.support import serves
+from megaplug.kernels.kept_rows import gathered_swiglu, kept_linear
 from megaplug.models import expert_backend
 from megaplug.models.backends import KEPT_TOKENS
 from megaplug.models.k2_horizon.experts import SparseFeedForward
+from megaplug.models.linears import (
+    is_llamas_mlp,
+    is_plain,
+    kernels_fit,
+    matrix_of,
+    method,
+    one_linear,
+)
 from megaplug.models.structure import Branch
 
 # A module, the name of one of its attributes, and what stands in for that.
@@ -43,7 +47,6 @@ _FUSED: dict[str, tuple[str, Callable[[Any], tuple[int, int]]]] = {
     ),
 }
 _ABSENT = object()
-# On many rows cuBLAS is faster than our kernel, but the host must wait to tell it how many.
 WORTH_WAITING_TOKENS = 4096
 
 
@@ -54,9 +57,8 @@ def way_to_skip(tokens: Tensor, dtype: torch.dtype) -> type[Choice] | None:
     if not tokens.is_cuda:
         return None
     may_wait = tokens.shape[1] > 1 and not torch.cuda.is_current_stream_capturing()
-    fits = dtype == torch.bfloat16 and not torch.is_autocast_enabled("cuda")
-    if fits and serves(tokens.device) and not (may_wait and tokens.numel() >= WORTH_WAITING_TOKENS):
-        return OnDevice
+    if kernels_fit(tokens.device, dtype):
+        return OnDeviceWaiting if may_wait and tokens.numel() >= WORTH_WAITING_TOKENS else OnDevice
     return OnHost if may_wait else None
 
 
@@ -67,7 +69,7 @@ class Skipper:
 
     def begin(self, way: type[Choice]) -> None:
         """The parts are looked up in each pass, since an adapter may have replaced them."""
-        find = _on_device if way is OnDevice else _on_host
+        find = _on_device if issubclass(way, OnDevice) else _on_host
         for site, branch in self._pairs:
             site.way = way
             for module, name, stand_in in find(site, branch):
@@ -84,28 +86,18 @@ class Skipper:
                 own[name] = before
 
 
-def _method(function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
-    """`functools.partial` as a bound method. The compiler tells any other kind of `forward` by its
-    identity, and would compile each block anew in each pass."""
-    return MethodType(_call, (function, first))
-
-
-def _call(bound: tuple[Any, Any], *args: Any, **kwargs: Any) -> Any:
-    return bound[0](*bound[1], *args, **kwargs)
-
-
 def _on_host(site: Site, branch: Branch) -> Iterator[StandIn]:
     body: Any = branch.body
     if not branch.attends:
-        yield body, "forward", _method(_gathered, site, body.forward, None)
+        yield body, "forward", method(_gathered, site, body.forward, None)
         return
     yield body, KEPT_TOKENS, site.kept_tokens
     fused, layout = _FUSED.get(type(body).__name__, (None, None))
     for name, layer in body._modules.items():
         if name in _OWN_LAYERS and (width := _outputs(layer)):
-            yield layer, "forward", _method(_gathered, site, layer.forward, width)
-        elif name == fused and layout and _is_plain(layer):
-            yield layer, "forward", _method(_queries_gathered, site, layer, *layout(body))
+            yield layer, "forward", method(_gathered, site, layer.forward, width)
+        elif name == fused and layout and is_plain(layer):
+            yield layer, "forward", method(_queries_gathered, site, layer, *layout(body))
 
 
 def _gathered(
@@ -122,8 +114,7 @@ def _gathered(
         tokens = x.flatten(0, -2)
         output = forward(tokens[None, :1] if choice.empty else tokens[choice.rows][None])
         update, *others = output if isinstance(output, tuple) else [output]
-        update = update.flatten(0, -2)
-        update = choice.scattered(update[:0] if choice.empty else update).view(*x.shape[:-1], -1)
+        update = _scattered(update.flatten(0, -2)[: len(choice.rows)], choice.rows, x)
         output = (update, *others) if isinstance(output, tuple) else update
     if not width and site.mlp_returns is None:
         site.mlp_returns = len(output) - 1 if isinstance(output, tuple) else 0
@@ -133,12 +124,16 @@ def _gathered(
 def _queries_gathered(site: Any, layer: Any, groups: int, queries: int, x: Tensor) -> Any:
     if (rows := site.choice.rows) is None:
         return type(layer).forward(layer, x)
-    weight, tokens = _matrix(layer).unflatten(0, (groups, -1)), x.flatten(0, -2)
+    weight, tokens = matrix_of(layer).unflatten(0, (groups, -1)), x.flatten(0, -2)
     own = (tokens[rows] @ weight[:, :queries].mT).transpose(0, 1)
     shared = (tokens @ weight[:, queries:].mT).transpose(0, 1)
-    own = site.choice.scattered(own.flatten(1)).unflatten(1, (groups, queries))
-    whole = torch.cat([own, shared], -1).view(*x.shape[:-1], -1)
+    whole = torch.cat([_scattered(own, rows, tokens), shared], -1).view(*x.shape[:-1], -1)
     return whole if layer.bias is None else whole.add_(layer.bias)
+
+
+def _scattered(values: Tensor, rows: Tensor, like: Tensor) -> Any:
+    whole = values.new_zeros(like.shape[:-1].numel(), *values.shape[1:])
+    return whole.index_copy_(0, rows, values).unflatten(0, like.shape[:-1])
 
 
 def _on_device(site: Site, branch: Branch) -> Iterator[StandIn]:
@@ -147,25 +142,25 @@ def _on_device(site: Site, branch: Branch) -> Iterator[StandIn]:
         return
     yield branch.body, KEPT_TOKENS, site.kept_tokens
     for name, layer in branch.body.named_children():
-        if name in _OWN_LAYERS and _is_plain(layer):
-            yield layer, "forward", _method(_linear, site, layer)
-        elif _is_plain(layer):
-            yield layer, "forward", _method(_unskipped, layer)
+        if name in _OWN_LAYERS and is_plain(layer):
+            yield layer, "forward", method(_linear, site, layer)
+        elif is_plain(layer):
+            yield layer, "forward", method(one_linear, layer)
 
 
 def _mlp_on_device(site: Site, mlp: Any) -> Iterator[StandIn]:
-    if _is_llamas(mlp):
-        yield mlp, "forward", _method(_swiglu, site, mlp)
+    if is_llamas_mlp(mlp):
+        yield mlp, "forward", method(_swiglu, site, mlp)
         return
     experts: Any = getattr(mlp, "experts", None)
     if isinstance(mlp, SparseFeedForward):
-        yield mlp.gate, "forward", _method(_router, site, mlp.gate.forward)
-        yield mlp, "forward", _method(_cleared, site, mlp.forward)
+        yield mlp.gate, "forward", method(_router, site, mlp.gate.forward)
+        yield mlp, "forward", method(_cleared, site, mlp.forward)
     elif expert_backend.runs(experts):
-        yield experts, "forward", _method(_experts, site, experts)
+        yield experts, "forward", method(_experts, site, experts)
     for name, part in mlp.named_children():
-        if _is_plain(part):
-            yield part, "forward", _method(_linear, site, part)
+        if is_plain(part):
+            yield part, "forward", method(_linear, site, part)
         elif name.startswith("shared_"):
             yield from _mlp_on_device(site, part)
 
@@ -174,20 +169,16 @@ def _linear(site: Any, layer: Any, x: Tensor) -> Any:
     choice = site.choice
     if x.shape[:-1].numel() != len(choice.scales) or x.dtype != layer.weight.dtype:
         return type(layer).forward(layer, x)
-    return kept_linear(x, _matrix(layer), layer.bias, choice.scales, choice.listed)
-
-
-def _unskipped(layer: Any, x: Tensor) -> Any:
-    """For one token's keys or values, our kernel takes half of cuBLAS's time."""
-    if x.numel() > x.shape[-1] or x.dtype != layer.weight.dtype:
-        return type(layer).forward(layer, x)
-    return kept_linear(x, _matrix(layer), layer.bias, None, None)
+    return kept_linear(x, matrix_of(layer), layer.bias, choice.scales, choice.listed)
 
 
 def _swiglu(site: Any, mlp: Any, x: Tensor) -> Any:
-    choice, up = site.choice, mlp.up_proj
-    inner = kept_linear(x, up.weight, up.bias, choice.scales, choice.listed, mlp.gate_proj.weight)
-    return _linear(site, mlp.down_proj, inner)
+    choice, up, gate = site.choice, mlp.up_proj.weight, mlp.gate_proj.weight
+    if site.way is OnDeviceWaiting:
+        return gathered_swiglu(x, gate, up, mlp.down_proj.weight, choice.listed)
+    return _linear(
+        site, mlp.down_proj, kept_linear(x, up, None, choice.scales, choice.listed, gate)
+    )
 
 
 # A skipped token goes to the expert after the last. Its rows then lie past the end of every group,
@@ -208,35 +199,6 @@ def _router(site: Site, forward: Callable[..., Any], tokens: Tensor) -> Any:
 def _experts(site: Site, experts: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     forward = functools.partial(expert_backend.run_experts, experts)
     return _cleared(site, forward, tokens, _unrouted(site, chosen, len(experts.down_proj)), weights)
-
-
-def _is_plain(layer: Any) -> bool:
-    """Whether the layer is its matrix and its bias, and nothing that an adapter or FP8 adds."""
-    return (
-        type(layer) in (nn.Linear, Conv1D)
-        and "forward" not in vars(layer)
-        and type(layer.weight) is nn.Parameter
-    )
-
-
-def _is_llamas(mlp: Any) -> bool:
-    """Told by the code, which transformers copies from model to model. A clamp would change it."""
-    own, known = getattr(type(mlp).forward, "__code__", None), LlamaMLP.forward.__code__
-    if own is None or (own.co_code, own.co_names) != (known.co_code, known.co_names):
-        return False
-    layers = mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    return (
-        "forward" not in vars(mlp)
-        and isinstance(mlp.act_fn, nn.SiLU | SiLUActivation)
-        and all(type(layer) is nn.Linear and _is_plain(layer) for layer in layers)
-        and not any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
-        and mlp.gate_proj.bias is None
-    )
-
-
-def _matrix(layer: Any) -> Tensor:
-    matrix: Tensor = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-    return matrix
 
 
 def _outputs(layer: Any) -> int | None:

@@ -1,7 +1,7 @@
 """A gate's verdict on each token, and a linear layer that multiplies only the tokens it keeps.
 
-The verdict is a scale for each row, and 0 skips the row. The kernels read it on the device, so the
-host never waits and a CUDA graph can hold them.
+The verdict is a scale for each row, and 0 skips the row. The kernels read it on the device, so a
+CUDA graph can hold them.
 """
 
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megaplug.kernels.support import has_kernels
+from megaplug.transfers import Staged
 
 NORM_EPS = 1e-6
 
@@ -27,7 +28,8 @@ def gate_scales(
 
 
 def list_rows(scales: Tensor) -> Tensor:
-    """(n,) -> (n + 1,) int32: the kept rows, the others from last to first, and the kept count."""
+    """(n,) -> (2n + 1,) int32, in three parts: the kept rows, and the others from last to first;
+    how many are kept; and each kept row's place in that list, with 0 for the others."""
     listed: Tensor = torch.ops.megaplug.list_rows(scales)
     return listed
 
@@ -50,13 +52,36 @@ def kept_linear(
     return out.view(*x.shape[:-1], -1)
 
 
+def gathered_swiglu(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, listed: Tensor) -> Tensor:
+    """Llama's MLP in the kept rows. The others are finite, and mean nothing. The host waits."""
+    rows = x.reshape(-1, x.shape[-1])
+    out: Tensor = torch.ops.megaplug.listed_swiglu(rows, gate, up, down, listed)
+    return out.index_select(0, listed[len(rows) + 1 :]).view(*x.shape[:-1], -1)
+
+
+def _listed_swiglu(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, listed: Tensor) -> Tensor:
+    staged = Staged(listed[len(x)])
+    x, out = x.index_select(0, listed[: len(x)]), x.new_empty(len(x), len(down))
+    count = max(1, int(staged.read()))  # it arrives while the device gathers
+    gates, inner = F.linear(x[:count], gate), F.linear(x[:count], up)
+    if has_kernels(x):
+        from megaplug.kernels import kept_rows_triton
+
+        kept_rows_triton.launch_gating(inner, gates)
+    else:
+        inner *= F.silu(gates)
+    torch.mm(inner, down.T, out=out[:count])
+    return out
+
+
 def _list_rows(scales: Tensor) -> Tensor:
     if has_kernels(scales):
         from megaplug.kernels import kept_rows_triton
 
         return kept_rows_triton.launch_listing(scales)
     kept, skipped = scales.nonzero()[:, 0], (scales == 0).nonzero()[:, 0]
-    return torch.cat([kept, skipped.flip(0), kept.new_tensor([len(kept)])]).int()
+    places = ((scales != 0).cumsum(0) - 1) * (scales != 0)
+    return torch.cat([kept, skipped.flip(0), kept.new_tensor([len(kept)]), places]).int()
 
 
 def _kept_linear(
@@ -84,11 +109,20 @@ _LIBRARY.define(
     "kept_linear(Tensor x, Tensor weight, Tensor? bias, Tensor? scales, Tensor? listed, "
     "Tensor? gate) -> Tensor"
 )
+_LIBRARY.define(
+    "listed_swiglu(Tensor x, Tensor gate, Tensor up, Tensor down, Tensor listed) -> Tensor"
+)
+_LIBRARY.impl("listed_swiglu", _listed_swiglu, "CompositeExplicitAutograd")
 _LIBRARY.impl("list_rows", _list_rows, "CompositeExplicitAutograd")
 _LIBRARY.impl("kept_linear", _kept_linear, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "megaplug::list_rows",
-    lambda scales: scales.new_empty(scales.shape[0] + 1, dtype=torch.int32),
+    lambda scales: scales.new_empty(2 * scales.shape[0] + 1, dtype=torch.int32),
+    lib=_LIBRARY,
+)
+torch.library.register_fake(
+    "megaplug::listed_swiglu",
+    lambda x, gate, up, down, _: x.new_empty(x.shape[0], down.shape[0]),
     lib=_LIBRARY,
 )
 torch.library.register_fake(

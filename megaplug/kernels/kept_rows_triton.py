@@ -5,6 +5,8 @@ the kept rows first. One program a multiprocessor walks as many tiles as the lis
 gathering rows as it loads and scattering them as it stores.
 """
 
+import dataclasses
+
 import torch
 import triton
 import triton.language as tl
@@ -50,6 +52,7 @@ def listing_kernel(
         before = count + tl.cumsum(kept, 0) - kept
         places = tl.where(kept > 0, before, height - 1 - (rows - before))
         tl.store(listed_ptr + places, rows, rows < height)
+        tl.store(listed_ptr + height + 1 + rows, before * kept, rows < height)
         count += tl.sum(kept)
         start += BLOCK
     tl.store(listed_ptr + height, count)
@@ -58,6 +61,16 @@ def listing_kernel(
 @triton.jit
 def _silu(x: tl.tensor) -> tl.tensor:
     return x * tl.fdiv(1.0, 1 + tl.exp2(x * -LOG2_E))
+
+
+@triton.jit
+def gating_kernel(
+    inner_ptr: tl.tensor, gates_ptr: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(gates_ptr + places, places < size).to(tl.float32)
+    inner = tl.load(inner_ptr + places, places < size)
+    tl.store(inner_ptr + places, inner * _silu(gates), places < size)
 
 
 @triton.jit
@@ -185,11 +198,17 @@ def launch_gate(
 
 
 def launch_listing(scales: Tensor) -> Tensor:
-    listed = scales.new_empty(len(scales) + 1, dtype=torch.int32)
+    listed = scales.new_empty(2 * len(scales) + 1, dtype=torch.int32)
     block = LISTING_BLOCK if len(scales) > 256 else 256
     with torch.cuda.device_of(scales):
         listing_kernel[(1,)](scales.contiguous(), listed, len(scales), block, num_warps=8)
     return listed
+
+
+def launch_gating(inner: Tensor, gates: Tensor) -> None:
+    """`inner *= silu(gates)` in one pass. Both are contiguous."""
+    with torch.cuda.device_of(inner):
+        gating_kernel[(triton.cdiv(inner.numel(), 2048),)](inner, gates, inner.numel(), 2048)
 
 
 def launch_linear(
@@ -206,14 +225,14 @@ def launch_linear(
     shape, pair = (*weight.shape, *weight.stride()), 1 if gate is None else 2
     with torch.cuda.device_of(x):
         if listed is None:
-            columns, depth, warps = one_row_tiling(weight, pair)
+            columns, depth, warps = _one_row_tiling(weight, pair)
             one_row_kernel[(triton.cdiv(len(weight), columns),)](
                 x, weight, gate, bias, scales, out, *shape, columns, depth, num_warps=warps
             )
             return out
-        tiling = rows_tiling(x)
+        tiling = _rows_tiling(x, len(weight) * pair)
         most = triton.cdiv(len(x), tiling.rows) * triton.cdiv(len(weight) * pair, tiling.columns)
-        rows_kernel[(min(most, tiles.limits(x.device)[0] * PER_SM),)](
+        rows_kernel[(min(most, tiles.limits(x.device)[0]),)](
             *(x, weight, gate, bias, listed, out, len(x), *shape),
             *(tiling.rows, tiling.columns, tiling.depth),
             **tiling.options,
@@ -221,12 +240,16 @@ def launch_linear(
     return out
 
 
-PER_SM = 1
+def _one_row_tiling(weight: Tensor, pair: int) -> tuple[int, int, int]:
+    """Columns, depth and warps, as was fastest on an H100."""
+    if weight.stride(1) != 1:
+        return 16, 512, 8
+    return 4 // pair, min(2048, triton.next_power_of_2(weight.shape[1])), 8 // pair
 
 
-def one_row_tiling(weight: Tensor, pair: int) -> tuple[int, int, int]:
-    return (2, 2048, 4) if weight.stride(1) == 1 else (16, 512, 8)
-
-
-def rows_tiling(x: Tensor) -> Tiling:
-    return Tiling.of(x)
+def _rows_tiling(x: Tensor, columns: int) -> Tiling:
+    """With few rows and columns, wide tiles would leave most multiprocessors idle."""
+    tiling = Tiling.of(x)
+    if len(x) <= 64 and columns // tiling.columns < tiles.limits(x.device)[0] // 2:
+        return dataclasses.replace(tiling, columns=32, depth=2 * tiling.depth)
+    return tiling

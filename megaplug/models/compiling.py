@@ -13,12 +13,12 @@ LEAN_BUDGET = 0.99
 
 
 def compiled(
-    forward: Callable[..., Any], lean: bool = False, forgiving: bool = False, gathers: bool = False
+    forward: Callable[..., Any], lean: bool = False, forgiving: bool = False
 ) -> Callable[..., Any]:
     """Hooks on the block itself, such as FSDP's, stay outside. Those on its parts are compiled.
 
     A `lean` block saves less for its backward pass. A `forgiving` one runs as it is, with a
-    warning, if the compiler fails on it. One that `gathers` has shapes that depend on its data.
+    warning, if the compiler fails on it.
     """
     fast, budget = torch.compile(forward), LEAN_BUDGET if lean else 1.0
 
@@ -26,11 +26,7 @@ def compiled(
     def run(*args: Any, **kwargs: Any) -> Any:
         with (
             # By default a sharded block's attributes go unchecked, and it would run another's code.
-            torch._dynamo.config.patch(
-                skip_fsdp_guards=False,
-                suppress_errors=forgiving,
-                capture_dynamic_output_shape_ops=gathers,
-            ),
+            torch._dynamo.config.patch(skip_fsdp_guards=False, suppress_errors=forgiving),
             torch._functorch.config.patch(activation_memory_budget=budget),
         ):
             return fast(*args, **kwargs)

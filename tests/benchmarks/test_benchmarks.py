@@ -1,11 +1,12 @@
 """The benchmarks' checks and tables. Nothing here looks at a time."""
 
+import dataclasses
 import json
 
 import pytest
 import torch
 
-from benchmarks import generation, page, shapes, step
+from benchmarks import generation, page, shapes, skipping, step
 from benchmarks.targets import Target
 from benchmarks.timing import WrongResultError
 
@@ -37,6 +38,14 @@ def test_our_trainer_and_the_peer_train_alike_and_other_losses_are_refused(tmp_p
     assert ours["losses"] == pytest.approx(peer["losses"], rel=2e-3)
     with pytest.raises(WrongResultError):
         step.run(step.Peer(), "dense", TINY, tmp_path, [1.1 * loss for loss in peer["losses"]])
+
+
+@on_cpu
+def test_the_skipping_benchmarks_masks_meet_the_budget(monkeypatch):
+    monkeypatch.setattr(skipping, "ROUNDS", 1)
+    deeper = {"dense": TINY.models["dense"] | {"num_hidden_layers": 8}}
+    rows = skipping.measure(dataclasses.replace(TINY, models=deeper, seq_len=128, new_tokens=100))
+    assert [row["kept"] for row in rows.values()] == pytest.approx([0.8, 0.8], abs=0.05)
 
 
 @on_cpu

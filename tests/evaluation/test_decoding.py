@@ -6,6 +6,7 @@ from megaplug import GateSkipConfig, attach
 from megaplug.config import GenerateConfig
 from megaplug.evaluation import decoding
 from megaplug.evaluation.generation import continue_tokens
+from megaplug.models import linears
 from tests import k2, tiny
 
 PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3], [100, 200, 300]]
@@ -56,6 +57,21 @@ def test_unequal_prompts_go_on_as_each_would_alone(kind, keys, graphed, device, 
     assert model.config._attn_implementation == attention
     assert len(graphs) == (graphed and device == "cuda")
     assert caplog.text.count("without a CUDA graph") == (not graphed and device == "cuda")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3"])
+def test_a_lone_prompt_runs_on_our_linear_kernel(kind, device, monkeypatch):
+    model, calls, run = tiny.model(kind), [], linears.kept_linear
+    monkeypatch.setattr(linears, "kept_linear", lambda *a: calls.append(1) or run(*a))
+    if device == "cpu":
+        monkeypatch.setattr(linears, "kernels_fit", lambda *_: True)
+    else:
+        model.to(device, torch.bfloat16)
+    config = GenerateConfig([], 20, temperature=0)
+    written = [continue_tokens(model, [one], config, 0, tiny.VOCAB, None)[0] for one in PROMPTS]
+    assert calls
+    assert_greedy(model, written, slack=1e-3 if device == "cpu" else 0.3)
 
 
 def test_a_model_that_passes_its_mask_by_name_generates():

@@ -30,8 +30,9 @@ def test_the_list_has_the_kept_rows_first(device, height):
     scales = torch.randn(height).relu()
     listed = launch_listing(scales.to(device)).tolist()
     kept = scales.nonzero()[:, 0].tolist()
-    assert (listed[: len(kept)], listed[-1]) == (kept, len(kept))
-    assert sorted(listed[:-1]) == list(range(height))
+    assert (listed[: len(kept)], listed[height]) == (kept, len(kept))
+    assert sorted(listed[:height]) == list(range(height))
+    assert [listed[listed[height + 1 + row]] for row in kept] == kept
     assert listed == kept_rows.list_rows(scales).tolist()
 
 
@@ -53,6 +54,15 @@ def test_the_matmul_computes_kept_rows_and_reads_no_other(device, dtype, form, h
 
     listed = launch_listing(scales) if height > 1 else None
     close(launch_linear(x, weight, bias, scales, listed, gate), expected * scales[:, None], dtype)
+
+
+def test_the_gating_kernel_multiplies_in_place(device, dtype):
+    from megaplug.kernels.kept_rows_triton import launch_gating
+
+    inner, gates = (torch.randn(2, 7, 500, device=device) * 3).to(dtype)
+    expected = inner.double() * F.silu(gates.double())
+    launch_gating(inner, gates)
+    close(inner, expected, dtype)
 
 
 @pytest.mark.gpu
