@@ -28,3 +28,5 @@ generate:
 
 export:
   dtype: f32
+  settle_steps: ${by_machine:{cpu:10, gpu:40}}
+  heal_steps: ${by_machine:{cpu:20, gpu:400}}

@@ -13,8 +13,8 @@ from megaplug.gateskip.gates import Gates
 from megaplug.models.flops import inference_flops
 from megaplug.models.structure import find_branches
 
-ROUNDS = 5
-PROMPT_TOKENS = 32
+ROUNDS = 15
+PROMPT_TOKENS = TIMED_TOKENS = 32
 UNGATED = "ungated"
 
 
@@ -62,7 +62,7 @@ def _speeds(
     ids = ids if ids.is_cuda else ids[:1]
     prompt = ids[0, : min(PROMPT_TOKENS, ids.shape[1] // 2)].tolist()
     room = (getattr(model.config, "max_position_embeddings", None) or 2**31) - len(prompt)
-    count = min(room, timing.UNTIMED_STEPS + config.max_new_tokens)
+    count = min(room, timing.UNTIMED_STEPS + TIMED_TOKENS)
     config, ungated = dataclasses.replace(config, max_new_tokens=count), timing.ungated_twin(model)
 
     def at(budget: float | None, measure: Callable[[Any, int], float], number: int) -> float:

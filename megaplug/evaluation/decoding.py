@@ -4,7 +4,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from transformers.cache_utils import Cache, StaticLayer
 
 from megaplug.errors import UnsupportedModelError
 from megaplug.gateskip.gates import gates_of
-from megaplug.models import backends, linears
+from megaplug.models import backends, linears, norms
 from megaplug.models.compiling import compiled
 from megaplug.models.modes import overriding
 from megaplug.models.structure import cache_argument, cache_in, find_blocks
@@ -57,10 +57,8 @@ def decode(
             raise UnsupportedModelError(
                 "This model adds layers to its cache, so it cannot generate."
             )
-        if (gates := gates_of(model)) is not None:
-            stack.enter_context(gates.continuing(len(prompts)))
-        elif static and len(prompts) == 1 and linears.kernels_fit(model.device, model.dtype):
-            stack.enter_context(linears.for_one_token(model))
+        for context in _ways_for_new_tokens(model, len(prompts), static, compile):
+            stack.enter_context(context)
         if compile and static:
             stack.enter_context(_compiled_blocks(model, state.cache))
 
@@ -81,6 +79,22 @@ def decode(
             step()
         rows: list[list[int]] = state.written[: int(state.count)].T.tolist()
     return [row[: row.index(end)] if end in row else row for row in rows]
+
+
+def _ways_for_new_tokens(
+    model: Any, rows: int, static: bool, compile: bool
+) -> Iterator[AbstractContextManager[None]]:
+    """A gated model's skipping has kernels of its own for one row. Others get the same here."""
+    on_cpu = model.device.type == "cpu"
+    if (gates := gates_of(model)) is not None:
+        yield gates.continuing(rows)
+        if compile and on_cpu:  # there the host decides what to skip, which compiled code cannot
+            yield gates.masking()
+    elif static and rows == 1:
+        if linears.kernels_fit(model.device, model.dtype):
+            yield linears.for_one_token(model)
+        elif on_cpu and not compile:
+            yield norms.for_one_token(model)
 
 
 class _State:

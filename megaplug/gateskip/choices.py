@@ -45,18 +45,28 @@ class OnHost(Choice):
 
 
 class OneToken(Choice):
-    """The same for a single token on a CPU, where a tensor operation costs more than the gate."""
+    """The same for a single token on a CPU, in NumPy, whose calls cost less than PyTorch's. It can
+    `choose` again for the next token."""
 
     _NONE = torch.empty(0, dtype=torch.int64, device="cpu")
 
     def __init__(self, residual: Tensor, *gate: Any) -> None:
         weight, bias, threshold, forced = gate
-        state = residual.reshape(-1).float()
-        size = math.sqrt(state.dot(state).item() / weight.shape[0] + NORM_EPS)
-        logit = state.dot(weight).item() / size + bias.item()
-        kept = logit >= threshold.item() or forced.item()
-        self.scale = (1 + math.tanh(logit / 2)) / 2 if kept else 0.0
-        self.rows, self.empty = None if kept else self._NONE, not kept
+        self._weight, self._bias = weight.detach().numpy(), bias.item()
+        self._threshold = -math.inf if forced.item() else threshold.item()
+        self.scales = bias.new_empty(())
+        self._scale = self.scales.numpy()
+        self.choose(residual.detach().float().numpy())
+
+    def choose(self, state: Any) -> float:
+        """Returns the state's mean square, which the branch's norm needs too."""
+        flat = state.ravel()
+        mean_square = float(flat.dot(flat)) / len(flat)
+        logit = float(flat.dot(self._weight)) / math.sqrt(mean_square + NORM_EPS) + self._bias
+        self.empty = not logit >= self._threshold
+        self.rows = self._NONE if self.empty else None
+        self._scale[()] = 0.0 if self.empty else (1 + math.tanh(logit / 2)) / 2
+        return mean_square
 
     def scaled(self, update: Tensor) -> Tensor:
-        return update * self.scale
+        return update.mul(self.scales)

@@ -176,15 +176,21 @@ class Gates(nn.Module):
 
     @contextmanager
     def continuing(self, rows: int) -> Iterator[None]:
-        """Promises that each pass adds one token to as many texts, which spares it a search."""
+        """Promises that each pass adds one token to as many texts, and that nothing else changes.
+
+        What the first pass prepares for skipping then serves them all.
+        """
         real = self.threshold.new_ones((rows, 1), dtype=torch.bool)
         self._continued = real, ~real
         try:
             yield
         finally:
             self._continued = None
+            self._forget_pass()
 
     def _open_pass(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._continued and self.skipper.active:
+            return
         self._forget_pass()
         if self._bypassed:
             return
@@ -196,14 +202,16 @@ class Gates(nn.Module):
         real, first = self._continued or real_and_first(inputs, cache_in(inputs))
         learning = bias.requires_grad and torch.is_grad_enabled()
         current = Pass(threshold.expand(len(bias)), real, first, learning)
-        if self._may_skip(decoder, inputs) and (way := way_to_skip(real, decoder.dtype)):
-            self.skipper.begin(way)
+        way = way_to_skip(real, decoder.dtype) if self._may_skip(decoder, inputs) else None
+        if way is not None:
             current.forced = first.flatten()
         else:
             self._pass = current
             weight, bias = self._add_chance(current, inputs, weight, bias)
         for site, given in zip(self.sites, current.given(weight, bias), strict=True):
             site.given = given
+        if way is not None:
+            self.skipper.begin(way, lasting=self._continued is not None)
 
     def _add_chance(
         self, current: Pass, inputs: dict[str, Any], weight: Tensor, bias: Tensor
@@ -247,11 +255,15 @@ class Gates(nn.Module):
         if tally is not None:
             current.add_to(tally)
 
+    def _end_skipping(self, *_: Any) -> None:
+        if not self._continued:
+            self.skipper.end()
+
     def _forget_pass(self) -> None:
         self._pass = None
         self.skipper.end()  # an interrupted pass has not closed
         for site in self.sites:
-            site.given = site.logit = site.way = site.choice = None
+            site.forget()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows `model.to(...)` to another device, but not to another dtype."""
@@ -310,7 +322,7 @@ def install_gates(model: Any, config: GateSkipConfig) -> Gates:
     gates.hooks += [
         decoder.register_forward_pre_hook(gates._open_pass, with_kwargs=True),
         decoder.register_forward_hook(gates._close_pass),
-        decoder.register_forward_hook(gates.skipper.end, always_call=True),
+        decoder.register_forward_hook(gates._end_skipping, always_call=True),
     ]
     for site, branch in zip(gates.sites, branches, strict=True):
         gates.hooks += [

@@ -56,6 +56,9 @@ class Site:
             update = update * self._scales(self.given).to(update.dtype).view(*update.shape[:-1], -1)
         return (update, *output[1:]) if isinstance(output, tuple) else update
 
+    def forget(self) -> None:
+        self.given = self.logit = self.way = self.choice = None
+
     def kept_tokens(self) -> Any:
         if isinstance(self.choice, OnDevice):
             return self.choice.scales

@@ -27,10 +27,11 @@ from megaplug.models.linears import (
     method,
     one_linear,
 )
+from megaplug.models.norms import OneTokenNorm
 from megaplug.models.structure import Branch
 
 # A module, the name of one of its attributes, and what stands in for that.
-StandIn = tuple[nn.Module, str, Callable[..., Any]]
+StandIn = tuple[nn.Module, str, Any]
 
 # Attention's layers that no other token depends on.
 _OWN_LAYERS = frozenset(
@@ -67,9 +68,15 @@ class Skipper:
         self._pairs = list(zip(sites, branches, strict=True))
         self._replaced: list[tuple[dict[str, Any], str, Any]] = []
 
-    def begin(self, way: type[Choice]) -> None:
+    @property
+    def active(self) -> bool:
+        return bool(self._replaced)
+
+    def begin(self, way: type[Choice], lasting: bool) -> None:
         """The parts are looked up in each pass, since an adapter may have replaced them."""
-        find = _on_device if issubclass(way, OnDevice) else _on_host
+        find: Any = _on_device if issubclass(way, OnDevice) else _on_host
+        if lasting and way is OneToken:
+            find = _with_fewest_calls
         for site, branch in self._pairs:
             site.way = way
             for module, name, stand_in in find(site, branch):
@@ -77,7 +84,7 @@ class Skipper:
                 self._replaced.append((own, name, own.get(name, _ABSENT)))
                 own[name] = stand_in
 
-    def end(self, *_: Any) -> None:
+    def end(self) -> None:
         while self._replaced:
             own, name, before = self._replaced.pop()
             if before is _ABSENT:
@@ -86,18 +93,18 @@ class Skipper:
                 own[name] = before
 
 
-def _on_host(site: Site, branch: Branch) -> Iterator[StandIn]:
+def _on_host(site: Site, branch: Branch, bind: Any = method) -> Iterator[StandIn]:
     body: Any = branch.body
     if not branch.attends:
-        yield body, "forward", method(_gathered, site, body.forward, None)
+        yield body, "forward", bind(_gathered, site, body.forward, None)
         return
     yield body, KEPT_TOKENS, site.kept_tokens
     fused, layout = _FUSED.get(type(body).__name__, (None, None))
     for name, layer in body._modules.items():
         if name in _OWN_LAYERS and (width := _outputs(layer)):
-            yield layer, "forward", method(_gathered, site, layer.forward, width)
+            yield layer, "forward", bind(_gathered, site, layer.forward, width)
         elif name == fused and layout and is_plain(layer):
-            yield layer, "forward", method(_queries_gathered, site, layer, *layout(body))
+            yield layer, "forward", bind(_queries_gathered, site, layer, *layout(body))
 
 
 def _gathered(
@@ -119,6 +126,29 @@ def _gathered(
     if not width and site.mlp_returns is None:
         site.mlp_returns = len(output) - 1 if isinstance(output, tuple) else 0
     return output
+
+
+def _with_fewest_calls(site: Site, branch: Branch) -> Iterator[StandIn]:
+    """For a run of single tokens on a CPU, where calling a hook costs as much as the gate does."""
+    assert site.given is not None
+    norm, last = branch.norm, branch.last
+    yield from _on_host(site, branch, functools.partial)
+    if OneTokenNorm.fits(norm) and len(norm._forward_pre_hooks) == len(last._forward_hooks) == 1:
+        site.choice = choice = OneToken(site.given.weight, *site.given[:4])
+        yield norm, "_forward_pre_hooks", {}
+        yield norm, "forward", functools.partial(_gate_and_norm, choice, OneTokenNorm(norm))
+        yield last, "_forward_hooks", {}
+        yield last, "forward", functools.partial(_before_scale, choice.scales, last.forward)
+
+
+def _gate_and_norm(choice: OneToken, norm: OneTokenNorm, x: Tensor) -> Tensor:
+    state = x.numpy()
+    return norm.given(state, choice.choose(state))
+
+
+def _before_scale(scale: Tensor, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    output = forward(*args, **kwargs)
+    return (output[0].mul(scale), *output[1:]) if type(output) is tuple else output.mul(scale)
 
 
 def _queries_gathered(site: Any, layer: Any, groups: int, queries: int, x: Tensor) -> Any:

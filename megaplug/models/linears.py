@@ -66,15 +66,20 @@ def is_plain(layer: Any) -> bool:
     )
 
 
+def same_code(module: nn.Module, known: type[nn.Module]) -> bool:
+    """transformers copies its classes from model to model, under new names."""
+    own, other = getattr(type(module).forward, "__code__", None), known.forward.__code__
+    parts = ("co_code", "co_names", "co_consts")
+    alike = all(getattr(own, part, None) == getattr(other, part) for part in parts)
+    return alike and "forward" not in vars(module)
+
+
 def is_llamas_mlp(mlp: Any) -> bool:
-    """Told by the code, which transformers copies from model to model. A clamp would change it."""
-    own, known = getattr(type(mlp).forward, "__code__", None), LlamaMLP.forward.__code__
-    if own is None or (own.co_code, own.co_names) != (known.co_code, known.co_names):
+    if not same_code(mlp, LlamaMLP):
         return False
     layers = mlp.gate_proj, mlp.up_proj, mlp.down_proj
     return (
-        "forward" not in vars(mlp)
-        and isinstance(mlp.act_fn, nn.SiLU | SiLUActivation)
+        isinstance(mlp.act_fn, nn.SiLU | SiLUActivation)
         and all(type(layer) is nn.Linear and is_plain(layer) for layer in layers)
         and not any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
         and all(layer.bias is None for layer in layers)

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from megaplug import GateSkipConfig, LossArguments, attach
 from megaplug.config import GenerateConfig
 from megaplug.evaluation.generation import continue_tokens
+from megaplug.evaluation.timing import ungated_twin
 from megaplug.export.folding import fold_gates
 from megaplug.gateskip import gates as gates_module
 from megaplug.gateskip.choices import OnDevice, OnDeviceWaiting
@@ -67,6 +68,18 @@ def test_skipping_equals_masking_in_a_full_pass_and_token_by_token(kind, way):
             )
             torch.testing.assert_close(step.logits[:, 0], masked[rows, place], **CLOSE)
             cache = cache_in(step)
+
+
+@pytest.mark.parametrize("kind", [*DENSE, *SPARSE, "gpt_oss"])
+@pytest.mark.parametrize("budget", ["half", "no gates"])
+def test_a_lone_row_is_generated_as_the_masked_model_would(kind, budget):
+    model = gated(kind)[0]
+    if budget == "no gates":
+        model = ungated_twin(model)
+    config = GenerateConfig([], 16, temperature=0)
+    (row,) = continue_tokens(model, [[5, 6]], config, 0, tiny.VOCAB, None)
+    assert model(torch.tensor([[5, 6, *row]])).logits[0, 1:-1].argmax(-1).tolist() == row
+    assert not any("forward" in vars(part) for part in model.base_model.modules())
 
 
 @pytest.mark.parametrize("kind", DENSE)
