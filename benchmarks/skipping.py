@@ -33,7 +33,7 @@ def measure(shapes: Shapes) -> Figures:
     for compile in (True, False) if ids.is_cuda else (False,):
         how = "" if compile else ", not compiled"
         _shape_like_trained(model, gates, ids)
-        _check(model, gates, ids[:1])
+        _check(model, gates, ids, compile)
         speeds = {name: functools.partial(_prefill, m, ids, compile) for name, m in models.items()}
         rows[f"prefill{how}"] = timing.by_turns(speeds, 2 * ROUNDS) | {"kept": _kept(model, ids)}
         for batch in shapes.skipping_batches if compile else (1,):
@@ -97,13 +97,17 @@ def _shape_like_trained(model: Any, gates: Gates, ids: Tensor, start: int = 1) -
 
 
 @torch.no_grad()
-def _check(model: Any, gates: Gates, ids: Tensor) -> None:
-    """Random weights carry each flipped mask onward, so for this no gate may be near its edge."""
+def _check(model: Any, gates: Gates, ids: Tensor, compile: bool) -> None:
+    """Rounding flips a few masks, and random weights would carry each flip into the next gates. So
+    here the first block skips half of the tokens, and the others none."""
     bias = gates.bias.clone()
-    gates.bias.data.copy_(torch.where(torch.arange(len(bias)) % 5 == 4, -50, 50))
-    skipped = model(ids, use_cache=False, logits_to_keep=64).logits.float()
-    with gates.masking():
-        masked = model(ids, use_cache=False, logits_to_keep=64).logits.float()
+    gates.bias.data[2:] = 50
+    gates.bias.data[:2] += THRESHOLD - _logits(model, ids, 1)[:2].median(1).values
+    with timing.prefilling(model, compile) as run:
+        skipped = run(ids).float()
+    with timing.prefilling(model, compile=False) as run, gates.masking():
+        masked = run(ids).float()
     gates.bias.data.copy_(bias)
-    if not (error := float((skipped - masked).norm() / masked.norm())) < 0.1:
-        raise WrongResultError(f"skipping is {error:.2g} from masking")
+    errors = (skipped - masked).norm(dim=-1) / masked.norm(dim=-1)
+    if not (error := float(errors.quantile(0.9))) < 0.15:
+        raise WrongResultError(f"a tenth of the tokens are {error:.2g} or more from masking")

@@ -79,6 +79,8 @@ def _generation(rows: Figures) -> Iterator[Target]:
 def _skipping(rows: Figures) -> Iterator[Target]:
     for work, bound in (("prefill", 1.12), ("decode, B = 1", 1.08)):
         ratio = rows[work]["gated"] / rows[work]["ungated"]
+        if abs(rows[work]["kept"] - 0.8) > 0.02:  # then it is another budget's figure
+            ratio = math.nan
         yield Target(f"Skipping, {work}", "x the ungated model's tokens/s", ratio, bound, False)
 
 

@@ -25,9 +25,20 @@ class Attachment:
 
     def __init__(self, model: Any, objective: Objective) -> None:
         self.gates = objective.gates
-        self.steps_done = 0
+        self._steps_done = 0
         self._model = model
         self._objective = objective
+
+    @property
+    def steps_done(self) -> int:
+        """The place in the schedules of the budget and the noise. Set it when you resume."""
+        return self._steps_done
+
+    @steps_done.setter
+    def steps_done(self, steps: int) -> None:
+        self._steps_done = steps
+        if self.gates is not None:
+            self.gates.steps_done = steps
 
     @property
     def expert_loads(self) -> dict[str, Tensor]:

@@ -17,7 +17,8 @@ from torch.distributed.tensor import DTensor
 from megaplug import ranks
 from megaplug.config import GateSkipConfig, ModelArguments
 from megaplug.errors import ConfigError, ModelError
-from megaplug.gateskip.gates import ATTRIBUTE, Gates, gates_of, install_gates, nearest_budget
+from megaplug.gateskip.budgets import nearest_budget
+from megaplug.gateskip.gates import ATTRIBUTE, Gates, gates_of, install_gates
 from megaplug.models.checkpoint import optional_file
 from megaplug.models.loading import load_config, load_weights
 from megaplug.models.remote_code import carry_code
@@ -59,7 +60,9 @@ def load(
     model = load_weights(arguments, config, dtype or "auto", attention=None)
     restore_gates(model, arguments)
     if budget is not None:
-        model.get_submodule(ATTRIBUTE).set_budget(budget)
+        gates = model.get_submodule(ATTRIBUTE)
+        gates.set_budget(budget)
+        gates.config.budget_start = gates.config.budget_end = gates.budget
     return model
 
 
@@ -119,6 +122,7 @@ def saved_gates(arguments: ModelArguments) -> SavedGates | None:
         known = {field.name for field in dataclasses.fields(GateSkipConfig)}
         options = {key: value for key, value in described["config"].items() if key in known}
         held = dict.fromkeys(("budget_start", "budget_end"), described["budget"])
+        held |= dict.fromkeys(("budget_warmup_steps", "noise_steps", "distill_weight"), 0)
         config = GateSkipConfig.from_mapping(options | held)
         thresholds = {
             float(budget): torch.tensor(value, dtype=torch.float64).tolist()

@@ -12,6 +12,7 @@ from megaplug.gateskip.gates import gates_of
 from megaplug.kernels.distillation import Lesson
 from megaplug.kernels.head_loss import LogitRule
 from megaplug.models.head import run_to_head
+from megaplug.models.routers import find_routers
 
 _STUDENTS_OWN = ("output_router_logits", "output_hidden_states", "cache", "past_key_values")
 
@@ -24,7 +25,7 @@ class Teacher:
         self._placed: tuple[torch.device, torch.dtype] | None = None
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Buffers keep their type, since half precision would round RoPE's frequencies."""
+        """Gates, routers' biases and buffers, such as RoPE's frequencies, are not rounded."""
         if self._placed == (device, dtype):
             return
         if self.model.device.type == "meta":
@@ -32,8 +33,13 @@ class Teacher:
                 "gateskip.distill_weight needs a copy of the model's weights, but it had none when "
                 "it was attached. Load them first."
             )
-        for name, weight in self.model.named_parameters():
-            if weight.is_floating_point() and not name.startswith("gateskip."):
+        gates = gates_of(self.model)
+        exact = {
+            *(gates.parameters() if gates else ()),
+            *(r.bias for r in find_routers(self.model)),
+        }
+        for weight in self.model.parameters():
+            if weight.is_floating_point() and weight not in exact:
                 weight.data = weight.data.to(dtype)
         self.model.to(device)
         self._placed = device, dtype

@@ -70,7 +70,9 @@ def test_a_loaded_model_trains_on_at_its_saved_budget(tmp_path):
     assert attach(load(tmp_path / "model")).end_step()["gateskip/budget"] == pytest.approx(0.8)
 
 
-@pytest.mark.parametrize("name", ["model-1", "model-1-k2", "model-2"])
+@pytest.mark.parametrize(
+    "name", ["model-1", "model-1-k2", "model-2", "model-3-vector", "model-3-random"]
+)
 def test_each_released_format_gives_its_recorded_logits(name):
     formats = Path(__file__).parent / "formats"
     recorded = load_file(formats / f"{name}-outputs.safetensors")

@@ -8,4 +8,4 @@ gateskip:
   kind: branch
 
 optim:
-  gate_bias_lr: 5e-2
+  gate_bias_lr_factor: 50.0

@@ -41,7 +41,8 @@ def generated_rows(
     config = GenerateConfig([], job.data.seq_len - 1, TEMPERATURE, min_p=0, compile=compile)
 
     tokens = np.zeros((count, job.data.seq_len), np.int32)
-    size = _rows_at_once(model, job.data.seq_len)
+    size = _rows_at_once(model, job.data.seq_len) if ranks.rank() == 0 else 0
+    size = int(ranks.summed(torch.tensor(size)))  # the ranks' GPUs may differ
     for start in range(0, count, size)[ranks.rank() :: ranks.world_size()]:
         prompts, seed = openings[start : start + size], job.train.seed * count + start
         written = continue_tokens(

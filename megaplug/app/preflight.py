@@ -18,7 +18,7 @@ from megaplug.data.packing import Pack, pack
 from megaplug.data.rows import Row, spread
 from megaplug.errors import ConfigError
 from megaplug.evaluation.generation import encode_prompts
-from megaplug.gateskip.calibration import lowest_budget
+from megaplug.gateskip.budgets import lowest_budget
 from megaplug.gateskip.gates import require_kind
 from megaplug.kernels.support import serves
 from megaplug.models.freezing import freeze

@@ -50,7 +50,11 @@ def settled_means(
     setting: Setting, means: dict[str, float], rows: Sequence[Row], device: torch.device
 ) -> dict[str, float]:
     job = setting.job
-    log.info("Settling the folded gates for %d steps.", job.export.settle_steps)
+    log.info(
+        "Settling the folded gates for %d steps on data.train, %s.",
+        job.export.settle_steps,
+        job.data.train,
+    )
     model = setting.load_model(setting.dtype).to(device)
     remove_gates(model)
     steps = shuffled_steps(rows, setting.rows_at_once, job.train.seed)
@@ -65,7 +69,12 @@ def prune(setting: Setting, rows: Sequence[Row], reporter: Reporter) -> Setting:
     teacher, gates = Teacher(model, share=1.0), model.gateskip
     count = _layers_to_remove(job, model.config.num_hidden_layers, gates.budget)
     layers = pruning.least_used(gates, count)
-    log.info("Removing layers %s, and healing for %d steps.", layers, job.export.heal_steps)
+    log.info(
+        "Removing layers %s, and healing for %d steps on data.train, %s.",
+        layers,
+        job.export.heal_steps,
+        job.data.train,
+    )
     freeze(model, job.model.freeze)  # while its patterns' layers have their numbers
     fold_gates(model)
     pruning.remove_layers(model, layers)

@@ -45,7 +45,7 @@ class OptimConfig(Section):
     schedule: str = option("cosine", choices=("cosine", "linear", "constant"))
     warmup_steps: int = option(0, at_least=0)
     final_lr_share: float = option(0.1, at_least=0, at_most=1)
-    gate_bias_lr: float | None = option(None, at_least=0)
+    gate_bias_lr_factor: float = option(1.0, at_least=0)
 
 
 @dataclass

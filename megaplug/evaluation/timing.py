@@ -4,8 +4,8 @@ import copy
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -32,17 +32,24 @@ def ungated_twin(model: Any) -> Any:
     return twin
 
 
-def prefill_speed(model: Any, ids: Tensor, compile: bool, passes: int = 1) -> float:
-    """Tokens a second up to the head, which a prompt needs for one token only."""
+@contextmanager
+def prefilling(model: Any, compile: bool) -> Iterator[Callable[[Tensor], Any]]:
+    """Yields a function from ids to the last states. A prompt needs the head for one token only."""
+    decoder, blocks = find_blocks(model)
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
         stack.enter_context(backends.using(model, None))
-        decoder, blocks = find_blocks(model)
         for block in blocks if compile else ():
             stack.enter_context(overriding(block, "forward", compiled(block.forward)))
+        yield lambda ids: decoder(input_ids=ids, use_cache=False)[0]
+
+
+def prefill_speed(model: Any, ids: Tensor, compile: bool, passes: int = 1) -> float:
+    """In tokens a second."""
+    with prefilling(model, compile) as run:
         began = _now_s(model)
         for _ in range(passes):
-            decoder(input_ids=ids, use_cache=False)
+            run(ids)
         return passes * ids.numel() / (_now_s(model) - began)
 
 

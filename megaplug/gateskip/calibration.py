@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from megaplug.data.batches import without_labels
+from megaplug.gateskip.budgets import lowest_budget
 from megaplug.gateskip.gates import Gates
 from megaplug.gateskip.tally import Tally
 from megaplug.models.modes import evaluating
 
 TOLERANCE = 0.002
 MOST_ROUNDS = 6
-STRIDE, STRIDES_DOWN = 0.1, 2  # between the budgets that are tried, from the model's own
+STRIDE = 0.1  # between the budgets that are tried, from the model's own
 
 Batches = Sequence[Mapping[str, Tensor]]
 
@@ -41,11 +42,6 @@ def calibrate(model: Any, gates: Gates, batches: Batches, others: bool = True) -
     return tally.kept()
 
 
-def lowest_budget(own: float) -> float:
-    """The lowest that calibration finds a threshold for."""
-    return max(0.01, round(own - STRIDE * STRIDES_DOWN, 2))
-
-
 def _measure(model: Any, gates: Gates, batches: Batches) -> Tally:
     with evaluating(model), gates.measuring() as tally:
         for batch in batches:
@@ -57,7 +53,7 @@ def _other_thresholds(model: Any, gates: Gates, batches: Batches, own: Tally) ->
     """For every hundredth. A pass's quantiles are right at the share that it kept, and nearly so
     around it. So a few passes are enough, with the two nearest blended."""
     above = [min(1.0, gates.budget + STRIDE * n) for n in range(1, 11)]
-    below = [max(0.01, gates.budget - STRIDE * n) for n in range(1, STRIDES_DOWN + 1)]
+    below = [max(lowest_budget(gates.budget), gates.budget - STRIDE * n) for n in range(1, 11)]
     tallies = {own.kept(): own}
     for budgets in (above, below):
         tally = own

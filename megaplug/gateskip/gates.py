@@ -9,19 +9,22 @@ own: in bf16 most gates would round to the same value, and the ranking would be 
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.hooks import RemovableHandle
 
+from megaplug import ranks
 from megaplug.config import GateSkipConfig
 from megaplug.errors import ConfigError, TrainingError
+from megaplug.gateskip.budgets import nearest_budget
 from megaplug.gateskip.passes import Pass
-from megaplug.gateskip.sampling import LEAST_SOFTNESS, Price, logistic_noise, noise_strength
+from megaplug.gateskip.sampling import READ_TOKENS, Price, learning_only, logistic_noise, samples
 from megaplug.gateskip.site import Site, VectorSite
 from megaplug.gateskip.skipping import Skipper, way_to_skip
 from megaplug.gateskip.tally import Tally
@@ -30,7 +33,7 @@ from megaplug.models.structure import cache_in, find_blocks, find_branches, name
 
 ATTRIBUTE = "gateskip"
 INIT_STD = 0.01
-_READ_TOKENS, _ONLY_MASK = ("scalar", "vector"), ("vector", "random")  # of the kinds
+_ONLY_MASK = ("vector", "random")  # of the kinds
 
 
 class Gates(nn.Module):
@@ -45,7 +48,7 @@ class Gates(nn.Module):
         self.thresholds: dict[float, Any] = {}  # by budget, from the last calibration
         vector = config.kind == "vector"
         shape = (len(flops), width) if vector else (len(flops),)
-        spread = INIT_STD if config.kind in _READ_TOKENS else 0
+        spread = INIT_STD if config.kind in READ_TOKENS else 0
         self.weight = nn.Parameter(torch.randn(*shape, width, dtype=torch.float32) * spread)
         self.bias = nn.Parameter(torch.full(shape, config.bias_init, dtype=torch.float32))
         self.register_buffer("threshold", torch.full(shape[:-1], -math.inf, dtype=torch.float32))
@@ -64,7 +67,7 @@ class Gates(nn.Module):
         self.sites = [VectorSite() if vector else Site() for _ in flops]
         self._pass: Pass | None = None
         self._price: Price | None = None
-        self._steps_done = 0
+        self.steps_done = 0
         self._bypassed = self._masks_only = False
         self._continued: tuple[Tensor, Tensor] | None = None
         self.skipper = Skipper([], [])
@@ -81,9 +84,7 @@ class Gates(nn.Module):
                 f"The gates were cast to {self.weight.dtype}. Before sharding the model, give them "
                 "a unit of their own with no mixed precision: fully_shard(handle.gates)."
             )
-        if not torch.is_grad_enabled():
-            return self.weight, self.bias
-        return self.weight.clone(), self.bias.clone()
+        return self.weight.clone(), self.bias.clone()  # FSDP may free them when this returns
 
     def sparsity_loss(self) -> Tensor:
         """The mean squared gate of the latest pass, over branches and real tokens."""
@@ -118,7 +119,7 @@ class Gates(nn.Module):
     def restart(self, config: GateSkipConfig) -> None:
         """Keeps what the gates have learned, and goes to the start of another budget schedule."""
         require_kind(self.config.kind, config)
-        self.config, self.budget, self._steps_done = config, config.budget_after(0), 0
+        self.config, self.budget, self.steps_done = config, config.budget_after(0), 0
         if self.budget >= 1:
             self.threshold.fill_(-math.inf)
 
@@ -126,7 +127,7 @@ class Gates(nn.Module):
         """Moves the budget, and sets the next step's threshold from this step's gates."""
         tally = self._this_step or self._new_tally()
         tally.sum_over_ranks()
-        self.last_step, self._this_step, self._steps_done = tally, None, steps_done
+        self.last_step, self._this_step, self.steps_done = tally, None, steps_done
         self._forget_pass()
         self.budget, self.thresholds = self.config.budget_after(steps_done), {}
         self.threshold.copy_(tally.threshold(self.budget, self.threshold))
@@ -207,30 +208,16 @@ class Gates(nn.Module):
             current.forced = first.flatten()
         else:
             self._pass = current
-            weight, bias = self._add_chance(current, inputs, weight, bias)
+            if samples(self.config) and self.training and torch.is_grad_enabled():
+                self._price = self._price or Price(bias.device)
+                current.sample(inputs, self.config, self.steps_done, self._price)
+            elif self.config.kind == "random":
+                current.noise = logistic_noise(inputs, len(bias), self.steps_done * self.training)
+            weight, bias = learning_only(self.config, self.steps_done, weight, bias)
         for site, given in zip(self.sites, current.given(weight, bias), strict=True):
             site.given = given
         if way is not None:
             self.skipper.begin(way, lasting=self._continued is not None)
-
-    def _add_chance(
-        self, current: Pass, inputs: dict[str, Any], weight: Tensor, bias: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Gives the pass its noise, and cuts what must not learn off from its gradient."""
-        config, kind = self.config, self.config.kind
-        sampled = config.mask_gradient == "sampled" and config.mask_in_training and kind != "vector"
-        sampled = sampled and self.training and torch.is_grad_enabled()
-        strength = 1.0 if kind == "random" else noise_strength(config, self._steps_done)
-        if sampled or kind == "random":
-            salt = self._steps_done if self.training else 0
-            current.noise = logistic_noise(inputs, len(bias), salt) * strength
-        if sampled:
-            self._price = self._price or Price(bias.device)
-            softness = self.threshold.new_full((), max(strength, LEAST_SOFTNESS))
-            current.sampled = softness, self._price
-        if sampled and kind == "branch" and not strength:  # or the last branch would flip for ever
-            bias = bias.detach() + 0 * bias
-        return weight if kind in _READ_TOKENS else 0 * weight, bias
 
     def _may_skip(self, decoder: Any, inputs: dict[str, Any]) -> bool:
         """Gradients, counts, traces and the outputs of inner layers all need every token."""
@@ -242,6 +229,8 @@ class Gates(nn.Module):
             or torch.jit.is_tracing()
         ):
             return False
+        if ranks.world_size() > 1 and any(isinstance(m, FSDPModule) for m in decoder.modules()):
+            return False  # a rank that passed a sharded part by would miss its collective
         inner = ("output_attentions", "output_router_logits")
         return not any(inputs.get(name) or getattr(decoder.config, name, False) for name in inner)
 
@@ -277,18 +266,6 @@ class Gates(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_pass": None}  # a live graph cannot be copied
-
-
-def nearest_budget(budget: float, known: Collection[float], key: str = "budget") -> float:
-    nearest = min(known, key=lambda other: abs(other - budget))
-    if abs(nearest - budget) <= 0.0051:
-        return nearest
-    if len(known) > 2:
-        raise ConfigError(f"{key} cannot be {budget}. Allowed: from {min(known):g} to 1.")
-    raise ConfigError(
-        f"{key} cannot be {budget}: this model has no thresholds for other budgets. Allowed: "
-        f"{min(known):g} or 1. For others, train it on, or attach it, calibrate and save it again."
-    )
 
 
 def require_kind(kind: str, config: GateSkipConfig) -> None:

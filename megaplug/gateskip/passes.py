@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megaplug.config import GateSkipConfig
 from megaplug.errors import TrainingError
-from megaplug.gateskip.sampling import Price, chance
+from megaplug.gateskip.sampling import LEAST_SOFTNESS, Price, chance, logistic_noise, noise_strength
 from megaplug.gateskip.site import Given, VectorSite, kept
 from megaplug.gateskip.tally import Tally
 
@@ -24,6 +25,14 @@ class Pass:
     # (branches, batch, seq), once the decoder has run
     logits: Any = None
     squares: Any = None
+
+    def sample(
+        self, inputs: dict[str, Any], config: GateSkipConfig, steps_done: int, price: Price
+    ) -> None:
+        """Has the masks drawn at random, and the gates learn from them."""
+        strength = 1.0 if config.kind == "random" else noise_strength(config, steps_done)
+        self.noise = logistic_noise(inputs, len(self.threshold), steps_done) * strength
+        self.sampled = self.threshold.new_full((), max(strength, LEAST_SOFTNESS)), price
 
     def given(self, weight: Tensor, bias: Tensor) -> Iterator[Given]:
         noises = [None] * len(bias) if self.noise is None else self.noise.unbind()

@@ -19,9 +19,23 @@ from megaplug.config import GateSkipConfig
 from megaplug.models.positions import tokens_of
 from megaplug.models.structure import cache_in
 
+READ_TOKENS = ("scalar", "vector")  # the kinds of gate that look at the token
 LAST_NOISE, LEAST_SOFTNESS = 0.05, 0.25
 PRICE_MEMORY = 0.7
 _WORD, _DRAWS = 2**32 - 1, 2**20
+
+
+def samples(config: GateSkipConfig) -> bool:
+    return config.mask_gradient == "sampled" and config.mask_in_training and config.kind != "vector"
+
+
+def learning_only(
+    config: GateSkipConfig, steps_done: int, weight: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gates' parameters, with zero gradients for what a control must not learn."""
+    if config.kind == "branch" and samples(config) and not noise_strength(config, steps_done):
+        bias = bias.detach() + 0 * bias  # or the branch on the threshold would flip for ever
+    return weight if config.kind in READ_TOKENS else 0 * weight, bias
 
 
 def noise_strength(config: GateSkipConfig, steps_done: int) -> float:

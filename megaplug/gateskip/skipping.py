@@ -186,7 +186,7 @@ def _mlp_on_device(site: Site, mlp: Any) -> Iterator[StandIn]:
     if isinstance(mlp, SparseFeedForward):
         yield mlp.gate, "forward", method(_router, site, mlp.gate.forward)
         yield mlp, "forward", method(_cleared, site, mlp.forward)
-    elif expert_backend.runs(experts):
+    elif expert_backend.runs(experts) and _are_plain(experts):
         yield experts, "forward", method(_experts, site, experts)
     for name, part in mlp.named_children():
         if is_plain(part):
@@ -229,6 +229,12 @@ def _router(site: Site, forward: Callable[..., Any], tokens: Tensor) -> Any:
 def _experts(site: Site, experts: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     forward = functools.partial(expert_backend.run_experts, experts)
     return _cleared(site, forward, tokens, _unrouted(site, chosen, len(experts.down_proj)), weights)
+
+
+def _are_plain(experts: Any) -> bool:
+    weight = experts.down_proj
+    wide = type(weight) is nn.Parameter and weight.is_floating_point() and weight.element_size() > 1
+    return wide and "forward" not in vars(experts)
 
 
 def _outputs(layer: Any) -> int | None:

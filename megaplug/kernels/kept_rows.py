@@ -110,7 +110,8 @@ _LIBRARY.define(
     "Tensor? gate) -> Tensor"
 )
 _LIBRARY.define(
-    "listed_swiglu(Tensor x, Tensor gate, Tensor up, Tensor down, Tensor listed) -> Tensor"
+    "listed_swiglu(Tensor x, Tensor gate, Tensor up, Tensor down, Tensor listed) -> Tensor",
+    tags=torch.Tag.cudagraph_unsafe,
 )
 _LIBRARY.impl("listed_swiglu", _listed_swiglu, "CompositeExplicitAutograd")
 _LIBRARY.impl("list_rows", _list_rows, "CompositeExplicitAutograd")

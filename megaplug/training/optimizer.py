@@ -19,14 +19,13 @@ def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.AdamW:
     """Matrices decay; norms, biases and gates do not. The gates have their own learning rate."""
     gates = gates_of(model)
     of_gates = [] if gates is None else [gates.weight, gates.bias]
-    bias_lr = config.gate_lr if config.gate_bias_lr is None else config.gate_bias_lr
     gate_ids = set(map(id, of_gates))
     backbone = [p for p in model.parameters() if p.requires_grad and id(p) not in gate_ids]
     groups: list[dict[str, Any]] = [
         {"params": [p for p in backbone if p.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in backbone if p.ndim <= 1]},
         {"params": of_gates[:1], "lr": config.gate_lr},
-        {"params": of_gates[1:], "lr": bias_lr},
+        {"params": of_gates[1:], "lr": config.gate_lr * config.gate_bias_lr_factor},
     ]
     return torch.optim.AdamW(
         [group for group in groups if group["params"]],

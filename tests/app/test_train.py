@@ -46,6 +46,7 @@ def job(model_path, text):
         "optim.lr=3e-3",
         "gateskip.calibration_rows=63",
         "eval.max_rows=31",
+        "export.settle_steps=0",
     )
 
 
@@ -60,12 +61,10 @@ def test_the_model_learns_and_keeps_its_budget(trained):
     assert summary["gateskip/kept"] == pytest.approx(0.8, abs=0.02)
     assert trained.series("step") == list(range(1, 31))
     assert trained.series("gateskip/budget") == pytest.approx(
-        [1 - 0.2 * min(1, step / 12) for step in range(1, 31)]
+        [1 - 0.2 * min(1, step / 4) for step in range(1, 31)]
     )
     for step in trained.metrics:
-        assert step["train/loss"] == pytest.approx(
-            step["train/ce"] + step["gateskip/sparsity_loss"]
-        )
+        assert step["train/loss"] == pytest.approx((step["train/ce"] + step["train/kl"]) / 2)
 
 
 def test_packing_recomputation_and_a_trace_on_two_ranks(job, tmp_path):
@@ -213,6 +212,7 @@ def test_a_moe_model_trains_with_its_router_loss_and_skips_a_gguf_it_cannot_have
     moe = (
         f"model.model_name_or_path={tmp_path / 'moe'}",
         "model.loss_cfg.router_aux_loss_coef=0.5",
+        "gateskip=model_wide",
     )
     done = run("train", tmp_path / "run", *job, *moe, "train.steps=3", "wandb.mode=disabled")
 

@@ -9,6 +9,7 @@ import torch
 from benchmarks import generation, page, shapes, skipping, step
 from benchmarks.targets import Target
 from benchmarks.timing import WrongResultError
+from megaplug.gateskip import skipping as product_skipping
 
 SMALL = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -41,11 +42,17 @@ def test_our_trainer_and_the_peer_train_alike_and_other_losses_are_refused(tmp_p
 
 
 @on_cpu
-def test_the_skipping_benchmarks_masks_meet_the_budget(monkeypatch):
+def test_the_skipping_benchmarks_masks_meet_the_budget_and_a_wrong_scatter_is_refused(monkeypatch):
     monkeypatch.setattr(skipping, "ROUNDS", 1)
     deeper = {"dense": TINY.models["dense"] | {"num_hidden_layers": 8}}
-    rows = skipping.measure(dataclasses.replace(TINY, models=deeper, seq_len=128, new_tokens=100))
+    sizes = dataclasses.replace(TINY, models=deeper, seq_len=128, new_tokens=100)
+    rows = skipping.measure(sizes)
     assert [row["kept"] for row in rows.values()] == pytest.approx([0.8, 0.8], abs=0.05)
+
+    scatter = product_skipping._scattered
+    monkeypatch.setattr(product_skipping, "_scattered", lambda v, *a: scatter(v.roll(1, 0), *a))
+    with pytest.raises(WrongResultError):
+        skipping.measure(sizes)
 
 
 @on_cpu

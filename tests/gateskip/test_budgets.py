@@ -59,6 +59,13 @@ def test_a_folder_without_thresholds_or_gates_says_so(model_path):
         load(model_path, budget=0.9)
 
 
+def test_a_model_trains_on_at_the_budget_that_it_was_loaded_at(tmp_path):
+    save(calibrated()[0], tmp_path / "model")
+    handle = attach(model := load(tmp_path / "model", budget=0.6))
+    model(**TEXT[0])
+    assert handle.end_step()["gateskip/budget"] == 0.6
+
+
 def test_a_step_outdates_the_thresholds():
     model, handle = calibrated()
     model(**TEXT[0])

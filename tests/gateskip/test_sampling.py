@@ -102,6 +102,12 @@ def test_the_split_of_a_step_changes_no_gradient():
     torch.testing.assert_close(whole, split, atol=1e-5, rtol=1e-3)
 
 
+def test_a_resumed_run_does_not_start_its_noise_again():
+    model, handle, _ = train(3)
+    handle.steps_done, ids = 100, tiny.tokens()
+    assert torch.equal(model(ids).logits, model.eval()(ids).logits)
+
+
 def test_no_noise_reaches_inference():
     model, handle, _ = train(3)
     ids = tiny.tokens()

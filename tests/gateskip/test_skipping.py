@@ -200,6 +200,13 @@ def test_a_failed_pass_leaves_the_model_as_it_was():
     assert torch.equal(skipping(copy.deepcopy(model), IDS).logits, expected)
 
 
+def test_a_wrapped_part_is_not_passed_by(way):
+    model, _ = gated("qwen3_moe")
+    for part in (model.model.layers[1].mlp.experts, model.model.layers[1].self_attn.q_proj):
+        part.forward = lambda *args, forward=part.forward: 2 * forward(*args)
+    torch.testing.assert_close(skipping(model, IDS).logits, model(IDS).logits, **CLOSE)
+
+
 def test_inner_outputs_cover_every_token():
     model, _ = gated("qwen3_moe")
     output = skipping(model, IDS, output_router_logits=True)

@@ -93,12 +93,28 @@ def count_gathers(chunk_size):
     return sum(event.name == "gloo:all_gather" for event in profile.events())
 
 
+def inference_errors(rank):
+    """Sharded as the docs say, with a unit inside an MLP that only rank 0's tokens need."""
+    torch.manual_seed(0)
+    model = tiny.model("qwen3_moe")
+    gates = attach(model, gateskip=GateSkipConfig()).gates
+    gates.threshold.fill_(100)
+    prompt, inputs = tiny.tokens(1, 4), {"position_ids": torch.tensor([[0, 1, 2, 3]]) + 5 * rank}
+    inputs["attention_mask"] = torch.tensor([[1] * 4]) * (1 - rank)
+    with torch.no_grad():
+        expected = model(prompt, **inputs).logits
+        for unit in (gates, model.model.layers[1].mlp.experts, *model.model.layers, model):
+            fully_shard(unit)
+        return max((model(prompt, **inputs).logits - expected).abs().max().item() for _ in range(2))
+
+
 def rank_main(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2
     )
     results = {name: one_step(name, rank) for name in CASES}
+    results["inference"] = inference_errors(rank)
     torch.save(results | {"gathers": [count_gathers(16), count_gathers(2)]}, f"{folder}/{rank}.pt")
     dist.destroy_process_group()
 
@@ -108,6 +124,10 @@ def by_rank(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     torch.multiprocessing.start_processes(rank_main, (folder,), nprocs=2)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+def test_a_sharded_model_infers_though_one_rank_skips_all(by_rank):
+    assert max(results["inference"] for results in by_rank) < 1e-4
 
 
 def test_eight_chunks_gather_no_more_than_one(by_rank):
