@@ -15,6 +15,7 @@ from megaplug.config import ChunkLossPlanConfig, GateSkipConfig, LossArguments
 from megaplug.errors import ModelError
 from megaplug.gateskip.calibration import calibrate
 from megaplug.gateskip.gates import gates_of, install_gates
+from megaplug.gateskip.priming import prime
 from megaplug.losses.normalisation import StepSize
 from megaplug.objective import Objective
 from megaplug.teacher import Teacher
@@ -45,6 +46,14 @@ class Attachment:
         """Each router's (experts,) tokens in the last step, over all ranks, by its branch."""
         balancer = self._objective.balancer
         return {} if balancer is None else balancer.last_step
+
+    def prime(self, batch: Mapping[str, Tensor]) -> None:
+        """Starts the gates' biases from how much each branch matters on a small batch.
+
+        It takes a pass for each branch. Every rank must call it, with the same batch.
+        """
+        if self.gates is not None and self.gates.config.kind != "vector":
+            prime(self._model, self.gates, batch)
 
     def begin_step(self, micro_batches: Sequence[Mapping[str, Tensor]]) -> None:
         """Announces this rank's micro-batches, so that each one's loss is its share of the step.

@@ -6,7 +6,7 @@ defaults:
   - _self_
 
 model:
-  freeze: [model.embed_tokens]
+  freeze: [embedding]
   chunkloss_plan:
     chunk_size: ${by_machine:{cpu:1024, gpu:1024, large_gpu:4096}}
 

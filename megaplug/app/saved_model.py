@@ -37,6 +37,11 @@ from megaplug.reporting.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
+_OTHER_BUDGETS = {
+    "eval": " eval.budgets adds others.",
+    "generate": " generate.budget sets another.",
+}
+
 
 def open_model(setting: Setting, device: torch.device) -> Any:
     model = setting.load_model(setting.dtype).to(device)
@@ -100,11 +105,8 @@ def run(command: str, job: JobConfig, path: Path) -> None:
         device = local_device()
         if saved := model_folder.saved_gates(job.model):
             budget = saved.config.budget_end
-            log.info(
-                "The model has gates, saved at budget %.3g. eval.budgets and generate.budget "
-                "choose others.",
-                budget,
-            )
+            advice = _OTHER_BUDGETS.get(command, "")
+            log.info("The model has gates, saved at budget %.3g.%s", budget, advice)
         for key, budgets in job.asked_budgets().items():
             if key.startswith(command):
                 model_folder.require_budgets(job.model, budgets, key)

@@ -25,7 +25,6 @@ from megaplug.data.rows import spread
 from megaplug.evaluation.perplexity import score
 from megaplug.gateskip.calibration import calibrate
 from megaplug.gateskip.gates import gates_of
-from megaplug.gateskip.priming import prime
 from megaplug.models.flops import training_flops
 from megaplug.models.freezing import freeze
 from megaplug.reporting.reporter import Reporter
@@ -93,11 +92,9 @@ def _train_and_save(plan: Plan, device: torch.device, report: Callable[[Metrics]
             figures["eval/perplexity_before"] = before.perplexity
         if gates is not None:
             gates.restart(job.gateskip)
-            if job.gateskip.priming_tokens and not given_gates and job.gateskip.kind != "vector":
+            if job.gateskip.priming_tokens and not given_gates:
                 log.info("Measuring how much each branch matters.")
-                prime(
-                    model, gates, sample_batch(plan.train_rows, job.gateskip.priming_tokens, device)
-                )
+                attachment.prime(sample_batch(plan.train_rows, job.gateskip.priming_tokens, device))
             if gates.budget < 1:
                 calibrate(model, gates, _calibration_batches(plan, device), others=False)
 

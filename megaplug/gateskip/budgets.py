@@ -1,6 +1,7 @@
 """Which budgets a trained model can run at."""
 
 from collections.abc import Collection
+from numbers import Real
 
 from megaplug.errors import ConfigError
 
@@ -12,6 +13,8 @@ def lowest_budget(own: float) -> float:
 
 
 def nearest_budget(budget: float, known: Collection[float], key: str = "budget") -> float:
+    if isinstance(budget, bool) or not isinstance(budget, Real):
+        raise ConfigError(f"{key} cannot be {budget!r}. Allowed: a number.")
     nearest = min(known, key=lambda other: abs(other - budget))
     if abs(nearest - budget) <= 0.0051:
         return nearest
@@ -19,5 +22,6 @@ def nearest_budget(budget: float, known: Collection[float], key: str = "budget")
         raise ConfigError(f"{key} cannot be {budget}. Allowed: from {min(known):g} to 1.")
     raise ConfigError(
         f"{key} cannot be {budget}: this model has no thresholds for other budgets. Allowed: "
-        f"{min(known):g} or 1. For others, train it on, or attach it, calibrate and save it again."
+        f"{min(known):g} or 1. For others, call megaplug.attach(model).calibrate(batches) "
+        "and save it again."
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from megaplug.data.batches import without_labels
 from megaplug.gateskip.gates import Gates
 from megaplug.models.modes import evaluating
+from megaplug.models.positions import real_positions
 from megaplug.models.structure import find_branches
 
 HEADROOM = 1.5  # from the threshold up to the median branch's bias
@@ -18,7 +19,7 @@ HEADROOM = 1.5  # from the threshold up to the median branch's bias
 def prime(model: Any, gates: Gates, batch: Mapping[str, Tensor]) -> None:
     """Sets each bias by the log of the KL divergence, for a FLOP, that leaving its branch out
     causes on `batch`. That takes a pass a branch. Every rank must call it, with the same batch."""
-    real = batch["attention_mask"].bool()
+    real = real_positions(batch.get("attention_mask"), batch["input_ids"])
 
     def log_probabilities() -> Any:
         return model(**without_labels(batch), use_cache=False).logits[real].float().log_softmax(-1)

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def usable_attention(name: str, model_class: type, device: torch.device, dtype: torch.dtype) -> str:
-    """`name`, or what it gives way to where it is a flash kernel that cannot run."""
+    """`name`, or what it gives way to where it cannot run."""
     if name == "native-sparse" and name not in ALL_ATTENTION_FUNCTIONS:
         raise ConfigError(
             "model.attn_implementation cannot be 'native-sparse': no kernel is registered under "
@@ -22,6 +22,9 @@ def usable_attention(name: str, model_class: type, device: torch.device, dtype: 
         fallback = "sdpa" if getattr(model_class, "_supports_sdpa", False) else "eager"
         log.info("Using %s attention: %s %s.", fallback, name, reason)
         return fallback
+    if name == "sdpa" and not getattr(model_class, "_supports_sdpa", True):
+        log.info("Using eager attention: sdpa is not supported by %s.", model_class.__name__)
+        return "eager"
     return name
 
 

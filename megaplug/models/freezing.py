@@ -1,16 +1,19 @@
 """`model.freeze`: patterns over whole module names.
 
 `*` is any text, dots included; `?` one character; `{*}` any integer; `{2-5}` an inclusive range.
+The word `embedding` is the input embedding, whatever its name.
 """
 
 import re
 from collections.abc import Sequence
+from typing import Any, cast
 
 from torch import nn
 
 from megaplug.config.checking import nearest
 from megaplug.errors import ConfigError
 
+EMBEDDING = "embedding"
 _WILDCARD = re.compile(r"(\{\*\}|\{\d+(?:-\d+)?\}|\*|\?)")
 
 
@@ -22,6 +25,8 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
 
 def matching_modules(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
     modules = dict(model.named_modules())
+    if EMBEDDING in patterns and EMBEDDING not in modules:
+        modules[EMBEDDING] = cast(Any, model).get_input_embeddings()
     matched = []
     for pattern in patterns:
         expression = re.compile("".join(map(_translate, _WILDCARD.split(pattern))))

@@ -8,7 +8,6 @@ import torch
 
 from megaplug import GateSkipConfig, attach, load, save
 from megaplug.errors import ConfigError
-from megaplug.gateskip.priming import prime
 from tests import tiny
 
 TEXT = [tiny.batch([64] * 16)]
@@ -53,10 +52,19 @@ def test_a_budget_without_a_threshold_is_refused(budget, tmp_path):
 
 
 def test_a_folder_without_thresholds_or_gates_says_so(model_path):
-    with pytest.raises(ConfigError, match="calibrate and save it again"):
+    with pytest.raises(ConfigError, match=r"attach\(model\).calibrate"):
         load(Path(__file__).parents[1] / "formats/model-1", budget=0.93)
     with pytest.raises(ConfigError, match="needs gates"):
         load(model_path, budget=0.9)
+
+
+def test_an_older_folder_gets_other_budgets_by_calibration(tmp_path):
+    model = load(Path(__file__).parents[1] / "formats/model-1")
+    attach(model).calibrate([{"input_ids": tiny.tokens(8, 32) % model.config.vocab_size}])
+    save(model, tmp_path / "model")
+    assert [load(tmp_path / "model", budget=b).gateskip.budget for b in (None, 0.93)] == [0.7, 0.93]
+    with pytest.raises(ConfigError, match="a number"):
+        load(tmp_path / "model", budget="0.9")
 
 
 def test_a_model_trains_on_at_the_budget_that_it_was_loaded_at(tmp_path):
@@ -115,6 +123,7 @@ def test_priming_ranks_branches_by_what_leaving_them_out_costs():
     model = tiny.model()
     model.model.layers[1].mlp.down_proj.weight.data *= 0.01
     model.model.layers[2].self_attn.o_proj.weight.data *= 5
-    gates = attach(model, gateskip=GateSkipConfig()).gates
-    prime(model, gates, TEXT[0])
+    handle = attach(model, gateskip=GateSkipConfig())
+    handle.prime({"input_ids": TEXT[0]["input_ids"]})
+    gates = handle.gates
     assert (gates.bias.argmin(), gates.bias.argmax()) == (3, 4)

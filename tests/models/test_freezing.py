@@ -31,3 +31,11 @@ def test_patterns_match_whole_module_names(pattern, layers):
 def test_a_pattern_that_matches_nothing_is_an_error(pattern):
     with pytest.raises(ConfigError, match=re.escape(f"model.freeze holds {pattern!r}")):
         freeze(tiny.model(), [pattern])
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox"])
+def test_the_embedding_has_one_name_in_every_model(kind):
+    model = tiny.model(kind)
+    freeze(model, ["embedding"])
+    (frozen,) = (weight for weight in model.parameters() if not weight.requires_grad)
+    assert frozen is model.get_input_embeddings().weight

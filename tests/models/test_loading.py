@@ -89,6 +89,11 @@ def test_flash_attention_gives_way_with_one_line(name, caplog):
     assert caplog.messages == [f"Using sdpa attention: {name} needs a GPU."]
 
 
+def test_sdpa_gives_way_in_a_model_without_it(monkeypatch):
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_supports_sdpa", False)
+    assert attention_on_cpu("sdpa") == "eager"
+
+
 def test_native_sparse_needs_a_registered_kernel(model_path, monkeypatch):
     with pytest.raises(ConfigError, match="no kernel is registered"):
         attention_on_cpu("native-sparse")
