@@ -39,6 +39,7 @@ class SavedGates:
     branches: list[str]
     config: GateSkipConfig  # its schedule starts and ends at the saved budget
     thresholds: dict[float, Any]  # by budget
+    settled: dict[str, float]  # by branch, the constants to fold if they are not the means
 
 
 def load(
@@ -99,6 +100,13 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
             shutil.copymode(draft / MANIFEST, file)
 
 
+def add_settled(folder: Path, constants: dict[str, float]) -> None:
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    manifest["gateskip"]["settled"] = constants
+    with publishing(folder / MANIFEST) as draft:
+        draft.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+
+
 def saved_gates(arguments: ModelArguments) -> SavedGates | None:
     """What a model's manifest says of its gates, or None if it has none."""
     if arguments.from_scratch:
@@ -128,7 +136,9 @@ def saved_gates(arguments: ModelArguments) -> SavedGates | None:
             float(budget): torch.tensor(value, dtype=torch.float64).tolist()
             for budget, value in described.get("thresholds", {}).items()
         }
-        return SavedGates(list(described["branches"]), config, thresholds)
+        branches, settled = list(described["branches"]), described.get("settled")
+        constants = {name: float(settled[name]) for name in branches} if settled else {}
+        return SavedGates(branches, config, thresholds, constants)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{manifest_path} is damaged: {error!r}") from error
 
@@ -163,13 +173,13 @@ def _load_gates(gates: Gates, saved: SavedGates, path: str) -> None:
 
 
 def saved_means(arguments: ModelArguments, skeleton: Any) -> dict[str, float] | None:
-    """The mean of each saved gate by its branch's name, without loading the model's weights."""
+    """By branch, each saved gate's settled constant or its mean. It loads none of the weights."""
     if (saved := saved_gates(arguments)) is None:
         return None
     flops = {branch.name: branch.flops for branch in find_branches(skeleton)}
     gates = Gates(saved.config, skeleton.config.hidden_size, flops)
     _load_gates(gates, saved, str(arguments.model_name_or_path))
-    return dict(zip(gates.names, gates.means.tolist(), strict=True))
+    return saved.settled or dict(zip(gates.names, gates.means.tolist(), strict=True))
 
 
 def _whole_weights(model: Any) -> dict[str, Tensor]:

@@ -28,5 +28,4 @@ generate:
 
 export:
   dtype: f32
-  settle_steps: ${by_machine:{cpu:10, gpu:40}}
   heal_steps: ${by_machine:{cpu:20, gpu:400}}

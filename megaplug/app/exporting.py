@@ -67,8 +67,7 @@ def export(
         setting = ungating.prune(setting, train_rows, reporter)
     arguments = setting.job.model
     skeleton = loading.build_skeleton(arguments, loading.load_config(arguments))
-    if (means := model_folder.saved_means(arguments, skeleton)) and config.settle_steps:
-        means = ungating.settled_means(setting, means, train_rows, device)
+    means = model_folder.saved_means(arguments, skeleton)
     log.info("Exporting.")
     write = _export_folder if config.format == "hf" else _export_gguf
     write(setting, means, rows, device, reporter)

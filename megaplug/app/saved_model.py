@@ -85,8 +85,7 @@ def _training_rows(setting: Setting, skeleton: Any, device: torch.device) -> lis
     check_row_length(setting.job, skeleton)
     rows = build_corpus(setting.job.data, setting.tokenizer).train
     check_token_ids(rows, skeleton)
-    heals = setting.job.export.gates == "prune"
-    return rows + (generated_rows(setting, rows, device)[0] if heals else [])
+    return rows + generated_rows(setting, rows, device)[0]
 
 
 def run(command: str, job: JobConfig, path: Path) -> None:
@@ -121,8 +120,6 @@ def run(command: str, job: JobConfig, path: Path) -> None:
         else:
             ungating.check(job, skeleton.config, saved.config.budget_end if saved else None)
             rows = _held_out(setting, skeleton) if job.eval.enabled else []
-            trains = (
-                job.export.heal_steps if job.export.gates == "prune" else job.export.settle_steps
-            )
-            taught = _training_rows(setting, skeleton, device) if saved and trains else []
+            heals = job.export.gates == "prune" and job.export.heal_steps
+            taught = _training_rows(setting, skeleton, device) if heals else []
             export(setting, taught, rows, device, reporter)

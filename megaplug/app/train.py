@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from megaplug import model_folder, ranks
-from megaplug.app import saved_model, speed
+from megaplug.app import saved_model, speed, ungating
 from megaplug.app.exporting import export
 from megaplug.app.generated_text import generated_rows
 from megaplug.app.launch import is_first_process, launch, leave_group
@@ -156,6 +156,10 @@ def _after_training(plan: Plan, device: torch.device, reporter: Reporter) -> Non
         saved_model.evaluate(setting, model, plan.eval_rows, reporter)
         saved_model.write_samples(setting, model)
         del model
+        gc.collect()
+    job = setting.job
+    if job.export.enabled and job.gateskip.enabled and job.gateskip.settle_steps:
+        ungating.settle(setting, plan.train_rows, device)
         gc.collect()
     if plan.export_obstacle:
         reporter.record({"export/skipped": plan.export_obstacle})

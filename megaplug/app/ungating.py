@@ -46,20 +46,18 @@ def check(job: JobConfig, config: Any, budget: float | None) -> None:
         )
 
 
-def settled_means(
-    setting: Setting, means: dict[str, float], rows: Sequence[Row], device: torch.device
-) -> dict[str, float]:
-    job = setting.job
-    log.info(
-        "Settling the folded gates for %d steps on data.train, %s.",
-        job.export.settle_steps,
-        job.data.train,
-    )
+def settle(setting: Setting, rows: Sequence[Row], device: torch.device) -> None:
+    """Leaves constants in the model's folder, for this export and any later one to fold."""
+    job, count = setting.job, setting.job.gateskip.settle_steps
+    log.info("Settling the constants that stand in for the gates, for %d steps.", count)
     model = setting.load_model(setting.dtype).to(device)
+    means = dict(zip(model.gateskip.names, model.gateskip.means.tolist(), strict=True))
     remove_gates(model)
     steps = shuffled_steps(rows, setting.rows_at_once, job.train.seed)
     batches = (setting.batches(step, device) for step in steps)
-    return settled(model, setting.attach_to_score(model), means, batches, job.export.settle_steps)
+    with speed.explaining_failures(setting):
+        constants = settled(model, setting.attach_to_score(model), means, batches, count)
+    model_folder.add_settled(setting.folder.model, constants)
 
 
 def prune(setting: Setting, rows: Sequence[Row], reporter: Reporter) -> Setting:

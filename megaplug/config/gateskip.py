@@ -26,6 +26,7 @@ class GateSkipConfig(Section):
     priming_tokens: int = option(0, at_least=0)
     distill_weight: float = option(0.0, at_least=0, at_most=1)
     generated_rows: int = option(0, at_least=0)
+    settle_steps: int = option(0, at_least=0)
 
     def budget_after(self, steps: int) -> float:
         """The share of skippable compute that is kept once `steps` steps are done."""

@@ -82,7 +82,6 @@ class ExportConfig(Section):
     dtype: str = option("f16", choices=("f32", "f16", "bf16", "q8_0", "q4_0", *K_QUANTS))
     gates: str = option("fold", choices=("fold", "prune"))
     check: bool = True
-    settle_steps: int = option(0, at_least=0)
     prune_layers: int | None = option(None, at_least=1)
     heal_steps: int = option(200, at_least=0)
 

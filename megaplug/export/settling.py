@@ -49,5 +49,5 @@ def settled(
             optimizer.zero_grad()
             schedule.step()
     if not factors.isfinite().all():
-        raise ExportError("Settling met a loss that is not finite. Set export.settle_steps=0.")
+        raise ExportError("Settling met a loss that is not finite. Set gateskip.settle_steps=0.")
     return {branch.name: factor for branch, factor in zip(branches, factors.tolist(), strict=True)}

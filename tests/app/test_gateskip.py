@@ -96,20 +96,18 @@ def test_healing_brings_the_pruned_model_nearer_to_the_gated_one(pruned, job, tm
 
 
 @on_cpu
-def test_settling_lowers_the_exports_perplexity_in_both_formats(pruned, job, tmp_path):
+def test_later_exports_fold_the_constants_that_the_run_settled(pruned, job, tmp_path):
     saved = (*job, f"model.model_name_or_path={pruned.folder / 'model'}", "export.check=false")
-    plain, settled, as_folder = (
-        in_process("export", tmp_path / str(number), *saved, *keys)["export/perplexity"]
-        for number, keys in enumerate(
-            [
-                ["export.settle_steps=0"],
-                ["export.settle_steps=20"],
-                ["export.settle_steps=20", "export.format=hf"],
-            ]
-        )
+    as_gguf, as_folder = (
+        in_process("export", tmp_path / form, *saved, f"export.format={form}")["export/perplexity"]
+        for form in ("gguf", "hf")
     )
-    assert settled < plain - 0.5
-    assert as_folder == pytest.approx(settled, rel=1e-4)
+    assert as_folder == pytest.approx(as_gguf, rel=1e-4)
+    manifest = json.loads((pruned.folder / "model/megaplug.json").read_text())
+    constant, gated = manifest["gateskip"]["settled"]["2.mlp"], load(pruned.folder / "model")
+    assert abs(constant - gated.gateskip.means[5]) > 1e-3
+    folded = load(tmp_path / "hf/model-folded").model.layers[2].mlp.down_proj.weight
+    torch.testing.assert_close(folded, constant * gated.model.layers[2].mlp.down_proj.weight)
 
 
 @on_cpu

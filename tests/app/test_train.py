@@ -46,7 +46,7 @@ def job(model_path, text):
         "optim.lr=3e-3",
         "gateskip.calibration_rows=63",
         "eval.max_rows=31",
-        "export.settle_steps=0",
+        "gateskip.settle_steps=0",
     )
 
 
