@@ -179,7 +179,7 @@ def saved_means(arguments: ModelArguments, skeleton: Any) -> dict[str, float] | 
     flops = {branch.name: branch.flops for branch in find_branches(skeleton)}
     gates = Gates(saved.config, skeleton.config.hidden_size, flops)
     _load_gates(gates, saved, str(arguments.model_name_or_path))
-    return saved.settled or dict(zip(gates.names, gates.means.tolist(), strict=True))
+    return saved.settled or gates.means_by_branch()
 
 
 def _whole_weights(model: Any) -> dict[str, Tensor]:

@@ -51,7 +51,7 @@ def settle(setting: Setting, rows: Sequence[Row], device: torch.device) -> None:
     job, count = setting.job, setting.job.gateskip.settle_steps
     log.info("Settling the constants that stand in for the gates, for %d steps.", count)
     model = setting.load_model(setting.dtype).to(device)
-    means = dict(zip(model.gateskip.names, model.gateskip.means.tolist(), strict=True))
+    means = model.gateskip.means_by_branch()
     remove_gates(model)
     steps = shuffled_steps(rows, setting.rows_at_once, job.train.seed)
     batches = (setting.batches(step, device) for step in steps)

@@ -40,14 +40,13 @@ def fold_gates(model: Any, means: Mapping[str, float] | None = None) -> None:
     """
     if (gates := gates_of(model)) is None:
         return
-    means = means or dict(zip(gates.names, gates.means.tolist(), strict=True))
+    means = means or gates.means_by_branch()
     remove_gates(model)
     for name, scale in folded_scales(model, means).items():
         owner, _, kind = name.rpartition(".")
-        parameter = model.get_parameter(name)
-        is_norm = parameter.ndim == 1 and kind == "weight"
-        offset = _norm_offset(model.get_submodule(owner)) if is_norm else 0
-        parameter.mul_(scale).add_(offset * (scale - 1))
+        parameter = model.get_parameter(name).mul_(scale)
+        if parameter.ndim == 1 and kind == "weight":  # a norm's
+            parameter.add_(_norm_offset(model.get_submodule(owner)) * (scale - 1))
 
 
 def _norm_offset(norm: Any) -> float:

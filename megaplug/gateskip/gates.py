@@ -78,6 +78,9 @@ class Gates(nn.Module):
         self._costs = self._costs.to(self.threshold.device)
         return self._costs
 
+    def means_by_branch(self) -> dict[str, float]:
+        return dict(zip(self.names, self.means.tolist(), strict=True))
+
     def forward(self) -> tuple[Tensor, Tensor]:
         if self.weight.dtype != torch.float32:
             raise TrainingError(

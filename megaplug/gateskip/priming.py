@@ -27,10 +27,11 @@ def prime(model: Any, gates: Gates, batch: Mapping[str, Tensor]) -> None:
     divergences = []
     with evaluating(model), gates.bypassed():
         whole = log_probabilities()
+        probabilities = whole.exp()
         for branch in find_branches(model):
             with branch.last.register_forward_hook(_for_first_token_only):
                 gaps = (whole - log_probabilities()).nan_to_num()
-            divergences.append((whole.exp() * gaps).sum(-1).mean())
+            divergences.append((probabilities * gaps).sum(-1).mean())
     worth = (torch.stack(divergences).clamp(min=1e-6) / gates.costs).log()
     gates.set_biases(gates.level + HEADROOM + worth - worth.median())
 

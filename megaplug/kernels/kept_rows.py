@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megaplug.kernels import operators
 from megaplug.kernels.support import has_kernels
 from megaplug.transfers import Staged
 
@@ -102,32 +103,20 @@ def _kept_linear(
     return out
 
 
-# Operators of their own, so that the compiler leaves them whole.
-_LIBRARY = torch.library.Library("megaplug", "FRAGMENT")
-_LIBRARY.define("list_rows(Tensor scales) -> Tensor")
-_LIBRARY.define(
-    "kept_linear(Tensor x, Tensor weight, Tensor? bias, Tensor? scales, Tensor? listed, "
-    "Tensor? gate) -> Tensor"
-)
-_LIBRARY.define(
-    "listed_swiglu(Tensor x, Tensor gate, Tensor up, Tensor down, Tensor listed) -> Tensor",
-    tags=torch.Tag.cudagraph_unsafe,
-)
-_LIBRARY.impl("listed_swiglu", _listed_swiglu, "CompositeExplicitAutograd")
-_LIBRARY.impl("list_rows", _list_rows, "CompositeExplicitAutograd")
-_LIBRARY.impl("kept_linear", _kept_linear, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "megaplug::list_rows",
+operators.define(
+    "list_rows(Tensor scales) -> Tensor",
+    _list_rows,
     lambda scales: scales.new_empty(2 * scales.shape[0] + 1, dtype=torch.int32),
-    lib=_LIBRARY,
 )
-torch.library.register_fake(
-    "megaplug::listed_swiglu",
-    lambda x, gate, up, down, _: x.new_empty(x.shape[0], down.shape[0]),
-    lib=_LIBRARY,
-)
-torch.library.register_fake(
-    "megaplug::kept_linear",
+operators.define(
+    "kept_linear(Tensor x, Tensor weight, Tensor? bias, Tensor? scales, Tensor? listed, "
+    "Tensor? gate) -> Tensor",
+    _kept_linear,
     lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]),
-    lib=_LIBRARY,
+)
+operators.define(
+    "listed_swiglu(Tensor x, Tensor gate, Tensor up, Tensor down, Tensor listed) -> Tensor",
+    _listed_swiglu,
+    lambda x, gate, up, down, _: x.new_empty(x.shape[0], down.shape[0]),
+    tags=(torch.Tag.cudagraph_unsafe,),
 )

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megaplug.kernels import operators
 from megaplug.kernels.support import has_kernels
 
 LARGEST_HEAD = 128
@@ -35,12 +36,9 @@ def _token_attention(
     return token_attention_triton.launch(query, key, value, mask, scale, kept)
 
 
-_LIBRARY = torch.library.Library("megaplug", "FRAGMENT")
-_LIBRARY.define(
+operators.define(
     "token_attention(Tensor query, Tensor key, Tensor value, Tensor mask, float scale, "
-    "Tensor? kept) -> Tensor"
-)
-_LIBRARY.impl("token_attention", _token_attention, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "megaplug::token_attention", lambda query, *_: query.new_empty(query.shape), lib=_LIBRARY
+    "Tensor? kept) -> Tensor",
+    _token_attention,
+    lambda query, *_: query.new_empty(query.shape),
 )

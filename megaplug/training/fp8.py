@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megaplug.kernels import operators
 from megaplug.kernels.rescale import FP8_SIZE_STEP, empty_twice, fp8_unit, rescaled_twice
 from megaplug.models.structure import find_blocks
 
@@ -86,13 +87,8 @@ def _rounded(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor
     return by_row, by_column, unit
 
 
-# An operator of its own, so that the compiler leaves it whole. It runs hundreds of times a step,
-# and `custom_op`'s checks would cost the host more than the launch does.
-_LIBRARY = torch.library.Library("megaplug", "FRAGMENT")
-_LIBRARY.define(
-    "rescaled_twice(Tensor matrix, Tensor scales, ScalarType dtype) -> (Tensor, Tensor)"
-)
-_LIBRARY.impl("rescaled_twice", rescaled_twice, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "megaplug::rescaled_twice", lambda matrix, _, dtype: empty_twice(matrix, dtype), lib=_LIBRARY
+operators.define(
+    "rescaled_twice(Tensor matrix, Tensor scales, ScalarType dtype) -> (Tensor, Tensor)",
+    rescaled_twice,
+    lambda matrix, _, dtype: empty_twice(matrix, dtype),
 )

@@ -57,7 +57,7 @@ def gradient_norm(model: nn.Module) -> Tensor:
     It is summed in float64. In fp32 it depends on the number of shards, by enough to tip a token
     over the gates' threshold within a few steps.
     """
-    shards = [_local(p.grad) for p in model.parameters() if p.grad is not None]
+    shards = [p.grad.to_local() for p in model.parameters() if isinstance(p.grad, DTensor)]
     norms = torch.stack(torch._foreach_norm(shards, dtype=torch.float64))
     return ranks.summed(norms.square().sum()).sqrt()
 
@@ -95,8 +95,5 @@ def _step_with_kernel(optimizer: Any, divisor: Tensor, skip: Tensor) -> None:
             weights, states, torch.stack(columns, 1).float(), strict=True
         ):
             tensors = (weight, weight.grad, *(state[name] for name in _MOMENTS))
-            adamw_triton.launch(list(map(_local, tensors)), factors, group)
-
-
-def _local(tensor: Any) -> Any:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+            shards = [t.to_local() if isinstance(t, DTensor) else t for t in tensors]
+            adamw_triton.launch(shards, factors, group)
