@@ -12,13 +12,13 @@ from megaplug.config import GateSkipConfig, GenerateConfig
 from megaplug.evaluation import timing
 from megaplug.gateskip.gates import Gates, gates_of, install_gates
 
-BUDGET, THRESHOLD, ROUNDS = 0.8, 4.0, 5
+BUDGET, THRESHOLD, ROUNDS, SHAPING_TEXTS = 0.8, 4.0, 7, 8
 # The percentage of tokens that each layer's attention and MLP keep in a trained SmolLM2-135M.
 TRAINED_SHARES = (
-    (100, 100, 100, 100, 100, 62, 39, 40, 100, 100, 100, 100, 100, 100, 50,
-     100, 100, 48, 100, 100, 100, 100, 100, 100, 100, 100, 100, 100, 100, 100),
-    (100, 100, 100, 36, 36, 41, 46, 55, 100, 100, 100, 100, 57, 51, 45,
-     50, 42, 42, 69, 100, 100, 100, 100, 100, 100, 71, 75, 100, 100, 100),
+    (100, 100, 100, 100, 100, 62, 42, 37, 100, 100, 100, 100, 100, 100, 51,
+     100, 100, 51, 100, 100, 100, 100, 97, 100, 100, 100, 100, 100, 100, 100),
+    (100, 100, 100, 36, 36, 41, 46, 53, 100, 100, 100, 100, 56, 50, 45,
+     50, 44, 43, 71, 100, 100, 100, 100, 100, 100, 68, 76, 100, 100, 100),
 )  # fmt: skip
 
 
@@ -60,11 +60,15 @@ def _decode(models: Figures, gates: Gates, batch: int, compile: bool, shapes: Sh
         return tokens_per_s
 
     torch.compiler.reset()
-    speed("gated", 0)
-    _shape_like_trained(model, gates, torch.tensor(texts[:8], device=device()), length)
-    texts.clear()
+    for _ in range(2):  # the text moves with the gates
+        for seed in range(-(-SHAPING_TEXTS // batch)):
+            speed("gated", ROUNDS + 1 + seed)
+        ids = torch.tensor(texts[:SHAPING_TEXTS], device=device())
+        _shape_like_trained(model, gates, ids, length)
+        texts.clear()
     speeds = timing.by_turns({name: functools.partial(speed, name) for name in models}, ROUNDS)
-    return speeds | {"kept": _kept(model, torch.tensor(texts[-16:], device=device()), length)}
+    timed = torch.tensor(texts[batch:][-32:], device=device())
+    return speeds | {"kept": _kept(model, timed, length)}
 
 
 def _logits(model: Any, ids: Tensor, start: int) -> Tensor:

@@ -16,7 +16,7 @@ from megaplug.kernels import tiles
 from megaplug.kernels.kept_rows import NORM_EPS
 from megaplug.kernels.tiles import LOG2_E, Tiling
 
-LISTING_BLOCK = 4096
+LISTING_BLOCK = 512
 ROW_TILES_TOGETHER = tl.constexpr(8)  # they share each part of the weight while it is in the cache
 
 
@@ -44,18 +44,20 @@ def gate_kernel(
 def listing_kernel(
     scales_ptr: tl.tensor, listed_ptr: tl.tensor, height: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    count = 0
-    start = 0
-    while start < height:
-        rows = start + tl.arange(0, BLOCK)
-        kept = (tl.load(scales_ptr + rows, rows < height, 0.0) != 0).to(tl.int32)
-        before = count + tl.cumsum(kept, 0) - kept
-        places = tl.where(kept > 0, before, height - 1 - (rows - before))
-        tl.store(listed_ptr + places, rows, rows < height)
-        tl.store(listed_ptr + height + 1 + rows, before * kept, rows < height)
-        count += tl.sum(kept)
-        start += BLOCK
-    tl.store(listed_ptr + height, count)
+    # Each program counts the rows before its own again, which is quicker than to wait for others.
+    first, start = tl.program_id(0) * BLOCK, 0
+    earlier = tl.zeros((8 * BLOCK,), tl.int32)
+    while start < first:
+        others = start + tl.arange(0, 8 * BLOCK)
+        earlier += tl.load(scales_ptr + others, others < first, 0.0) != 0
+        start += 8 * BLOCK
+    rows = first + tl.arange(0, BLOCK)
+    kept = (tl.load(scales_ptr + rows, rows < height, 0.0) != 0).to(tl.int32)
+    before = tl.sum(earlier) + tl.cumsum(kept, 0) - kept
+    places = tl.where(kept > 0, before, height - 1 - (rows - before))
+    tl.store(listed_ptr + places, rows, rows < height)
+    tl.store(listed_ptr + height + 1 + rows, before * kept, rows < height)
+    tl.store(listed_ptr + 1 + rows, before + kept, rows == height - 1)
 
 
 @triton.jit
@@ -199,9 +201,9 @@ def launch_gate(
 
 def launch_listing(scales: Tensor) -> Tensor:
     listed = scales.new_empty(2 * len(scales) + 1, dtype=torch.int32)
-    block = LISTING_BLOCK if len(scales) > 256 else 256
+    grid = (triton.cdiv(len(scales), LISTING_BLOCK),)
     with torch.cuda.device_of(scales):
-        listing_kernel[(1,)](scales.contiguous(), listed, len(scales), block, num_warps=8)
+        listing_kernel[grid](scales.contiguous(), listed, len(scales), LISTING_BLOCK)
     return listed
 
 
