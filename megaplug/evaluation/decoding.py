@@ -164,7 +164,7 @@ def _compiled_blocks(model: Any, cache: Any) -> Iterator[None]:
 
     with ExitStack() as stack:
         for block, layer in zip(find_blocks(model)[1], cache.layers, strict=True):
-            forward = functools.partial(run, compiled(block.forward), layer)
+            forward = functools.partial(run, compiled(block.forward, inference=True), layer)
             stack.enter_context(overriding(block, "forward", forward))
         yield
 

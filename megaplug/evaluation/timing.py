@@ -40,7 +40,8 @@ def prefilling(model: Any, compile: bool) -> Iterator[Callable[[Tensor], Any]]:
         stack.enter_context(evaluating(model))
         stack.enter_context(backends.using(model, None))
         for block in blocks if compile else ():
-            stack.enter_context(overriding(block, "forward", compiled(block.forward)))
+            forward = compiled(block.forward, inference=True)
+            stack.enter_context(overriding(block, "forward", forward))
         yield lambda ids: decoder(input_ids=ids, use_cache=False)[0]
 
 

@@ -28,8 +28,13 @@ class OnDevice(Choice):
 
 
 class OnDeviceWaiting(OnDevice):
-    """The same for a long prompt. There cuBLAS is so much faster than our kernel in an MLP that it
-    pays for the host to wait, and tell it how many tokens are kept."""
+    """The same for a long prompt. There cuBLAS is so much faster than our kernel that it pays for
+    the host to wait, and tell it how many tokens are kept."""
+
+    def __init__(self, residual: Tensor, *gate: Any) -> None:
+        super().__init__(residual, *gate)
+        self.count: Tensor | None = None  # on the host, once it has waited
+        self.ahead: dict[str, Tensor] = {}  # by layer, what the device computed meanwhile
 
 
 class OnHost(Choice):

@@ -53,11 +53,44 @@ def kept_linear(
     return out.view(*x.shape[:-1], -1)
 
 
+def counted_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor, listed: Tensor, count: Tensor
+) -> Tensor:
+    """`kept_linear`, but by cuBLAS if `count`, which is on the host, is that of all the rows."""
+    rows = x.reshape(-1, x.shape[-1])
+    out: Tensor = torch.ops.megaplug.counted_linear(rows, weight, bias, scales, listed, count)
+    return out.view(*x.shape[:-1], -1)
+
+
+def counting_linears(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], listed: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """Fetches the count of kept rows. Meanwhile the device runs these layers, on every row."""
+    count, *outs = torch.ops.megaplug.counting_linears(x, weights, biases, listed)
+    return count, outs
+
+
 def gathered_swiglu(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, listed: Tensor) -> Tensor:
     """Llama's MLP in the kept rows. The others are finite, and mean nothing. The host waits."""
     rows = x.reshape(-1, x.shape[-1])
     out: Tensor = torch.ops.megaplug.listed_swiglu(rows, gate, up, down, listed)
     return out.index_select(0, listed[len(rows) + 1 :]).view(*x.shape[:-1], -1)
+
+
+def _counted_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor, listed: Tensor, count: Tensor
+) -> Tensor:
+    if count.item() == len(x):
+        return F.linear(x, weight, bias)
+    return _kept_linear(x, weight, bias, scales, listed, None)
+
+
+def _counting_linears(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], listed: Tensor
+) -> list[Tensor]:
+    staged = Staged(listed[len(listed) // 2])
+    outs = [F.linear(x, *layer).contiguous() for layer in zip(weights, biases, strict=True)]
+    return [staged.read(), *outs]
 
 
 def _listed_swiglu(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, listed: Tensor) -> Tensor:
@@ -113,6 +146,22 @@ operators.define(
     "Tensor? gate) -> Tensor",
     _kept_linear,
     lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]),
+)
+operators.define(
+    "counted_linear(Tensor x, Tensor weight, Tensor? bias, Tensor scales, Tensor listed, "
+    "Tensor count) -> Tensor",
+    _counted_linear,
+    lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]),
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+operators.define(
+    "counting_linears(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor listed) -> Tensor[]",
+    _counting_linears,
+    lambda x, weights, _, listed: [
+        listed.new_empty((), device="cpu"),
+        *(x.new_empty(*x.shape[:-1], weight.shape[0]) for weight in weights),
+    ],
+    tags=(torch.Tag.cudagraph_unsafe,),
 )
 operators.define(
     "listed_swiglu(Tensor x, Tensor gate, Tensor up, Tensor down, Tensor listed) -> Tensor",

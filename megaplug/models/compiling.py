@@ -10,17 +10,24 @@ import torch._functorch.config
 
 # Just under 1, the compiler recomputes norms and activations, but no matmul.
 LEAN_BUDGET = 0.99
+# A norm then loads all that it reads at once. In loops it waits for memory anew for each of a
+# gate's tensors. (PyTorch's comment on this option has 2 and 3 the wrong way round.)
+_WHOLE_ROWS: dict[str, Any] = {"triton.multi_kernel": 3}
 
 
 def compiled(
-    forward: Callable[..., Any], lean: bool = False, forgiving: bool = False
+    forward: Callable[..., Any],
+    lean: bool = False,
+    forgiving: bool = False,
+    inference: bool = False,
 ) -> Callable[..., Any]:
     """Hooks on the block itself, such as FSDP's, stay outside. Those on its parts are compiled.
 
     A `lean` block saves less for its backward pass. A `forgiving` one runs as it is, with a
     warning, if the compiler fails on it.
     """
-    fast, budget = torch.compile(forward), LEAN_BUDGET if lean else 1.0
+    fast = torch.compile(forward, options=_WHOLE_ROWS if inference else None)
+    budget = LEAN_BUDGET if lean else 1.0
 
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:

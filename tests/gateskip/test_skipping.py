@@ -70,6 +70,16 @@ def test_skipping_equals_masking_in_a_full_pass_and_token_by_token(kind, way):
             cache = cache_in(step)
 
 
+@pytest.mark.parametrize("kind", [*DENSE, *SPARSE])
+def test_a_long_prompt_equals_masking_and_computes_no_key_twice(kind, monkeypatch):
+    monkeypatch.setattr(gates_module, "way_to_skip", lambda *_: OnDeviceWaiting)
+    model, gates = gated(kind)
+    gates.bias[2] = 100
+    skipped = skipping(model, IDS).logits
+    assert not any(site.choice.ahead for site in gates.sites)
+    torch.testing.assert_close(skipped, model(IDS).logits, **CLOSE)
+
+
 @pytest.mark.parametrize("kind", [*DENSE, *SPARSE, "gpt_oss"])
 @pytest.mark.parametrize("budget", ["half", "no gates"])
 def test_a_lone_row_is_generated_as_the_masked_model_would(kind, budget):
@@ -179,10 +189,10 @@ def test_compiled_blocks_gather_a_long_prompt_from_one_graph(device, monkeypatch
     torch.compiler.reset()
     counters.clear()
     model, gates = gated("llama")
-    gates.bias[3] = -100
+    gates.bias[2], gates.bias[3] = 100, -100
     masked = model.to(device)(IDS.to(device), use_cache=False).logits
     for block in model.model.layers:
-        block.forward = compiled(block.forward)
+        block.forward = compiled(block.forward, inference=True)
     skipped = skipping(model, IDS.to(device), use_cache=False).logits
     assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
     torch.testing.assert_close(skipped, masked, **CLOSE)
