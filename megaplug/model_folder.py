@@ -1,10 +1,10 @@
-"""`model/`: a Hugging Face folder, with the gates in two files beside the weights."""
+"""`model/`: a Hugging Face folder, with the gates in files of their own beside the weights."""
 
 import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,15 @@ from megaplug.publishing import publishing
 FORMAT_VERSION = 3
 MANIFEST = "megaplug.json"
 GATE_WEIGHTS = "gateskip.safetensors"
+SETTLED_INPUTS = "settled.safetensors"
+
+
+@dataclasses.dataclass(frozen=True)
+class Constants:
+    """What stands in for a model's gates, by branch."""
+
+    outputs: Mapping[str, float]
+    inputs: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)  # (hidden,), if settled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +49,7 @@ class SavedGates:
     config: GateSkipConfig  # its schedule starts and ends at the saved budget
     thresholds: dict[float, Any]  # by budget
     settled: dict[str, float]  # by branch, the constants to fold if they are not the means
+    settled_inputs: bool
 
 
 def load(
@@ -100,9 +110,12 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
             shutil.copymode(draft / MANIFEST, file)
 
 
-def add_settled(folder: Path, constants: dict[str, float]) -> None:
+def add_settled(folder: Path, constants: Constants) -> None:
+    with publishing(folder / SETTLED_INPUTS) as draft:
+        save_file(dict(constants.inputs), draft)
+        shutil.copymode(folder / MANIFEST, draft)
     manifest = json.loads((folder / MANIFEST).read_bytes())
-    manifest["gateskip"]["settled"] = constants
+    manifest["gateskip"] |= {"settled": constants.outputs, "settled_inputs": True}
     with publishing(folder / MANIFEST) as draft:
         draft.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
@@ -138,7 +151,7 @@ def saved_gates(arguments: ModelArguments) -> SavedGates | None:
         }
         branches, settled = list(described["branches"]), described.get("settled")
         constants = {name: float(settled[name]) for name in branches} if settled else {}
-        return SavedGates(branches, config, thresholds, constants)
+        return SavedGates(branches, config, thresholds, constants, "settled_inputs" in described)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{manifest_path} is damaged: {error!r}") from error
 
@@ -172,14 +185,25 @@ def _load_gates(gates: Gates, saved: SavedGates, path: str) -> None:
         gates.level = float(level)
 
 
-def saved_means(arguments: ModelArguments, skeleton: Any) -> dict[str, float] | None:
-    """By branch, each saved gate's settled constant or its mean. It loads none of the weights."""
+def saved_constants(arguments: ModelArguments, skeleton: Any) -> Constants | None:
+    """The settled constants, or else the saved gates' means. It loads none of the weights."""
     if (saved := saved_gates(arguments)) is None:
         return None
     flops = {branch.name: branch.flops for branch in find_branches(skeleton)}
-    gates = Gates(saved.config, skeleton.config.hidden_size, flops)
-    _load_gates(gates, saved, str(arguments.model_name_or_path))
-    return saved.settled or gates.means_by_branch()
+    path, width = str(arguments.model_name_or_path), skeleton.config.hidden_size
+    gates = Gates(saved.config, width, flops)
+    _load_gates(gates, saved, path)
+    inputs = _settled_inputs(path, width) if saved.settled_inputs else {}
+    return Constants(saved.settled or gates.means_by_branch(), inputs)
+
+
+def _settled_inputs(path: str, width: int) -> dict[str, Tensor]:
+    if (file := optional_file(path, SETTLED_INPUTS)) is None:
+        raise ModelError(f"{path} was settled, but its {SETTLED_INPUTS} is missing.")
+    try:
+        return {name: factors.view(width) for name, factors in load_file(file).items()}
+    except (SafetensorError, RuntimeError) as error:
+        raise ModelError(f"{file} is damaged or not this model's: {error}") from error
 
 
 def _whole_weights(model: Any) -> dict[str, Tensor]:

@@ -24,14 +24,13 @@ from megaplug.export.streaming import stream_weights
 from megaplug.export.vocabulary import Vocabulary
 from megaplug.export.writer import obstacle, stream_gguf
 from megaplug.gateskip.gates import gates_of
+from megaplug.model_folder import Constants
 from megaplug.models import loading
 from megaplug.models.checkpoint import Checkpoint
 from megaplug.models.routers import add_selection_biases, find_routers, has_added_biases
 from megaplug.reporting.reporter import Reporter
 
 log = logging.getLogger(__name__)
-
-Means = dict[str, float] | None  # the constants for the gates, by branch
 
 CHECKED_TOKENS = 256
 SCORING_CHUNKS = ChunkLossPlanConfig(chunk_size=128)  # 128 MB of logits at K2-Horizon's vocabulary
@@ -67,18 +66,22 @@ def export(
         setting = ungating.prune(setting, train_rows, reporter)
     arguments = setting.job.model
     skeleton = loading.build_skeleton(arguments, loading.load_config(arguments))
-    means = model_folder.saved_means(arguments, skeleton)
+    constants = model_folder.saved_constants(arguments, skeleton)
     log.info("Exporting.")
     write = _export_folder if config.format == "hf" else _export_gguf
-    write(setting, means, rows, device, reporter)
+    write(setting, constants, rows, device, reporter)
 
 
 def _export_folder(
-    setting: Setting, means: Means, rows: Sequence[Row], device: torch.device, reporter: Reporter
+    setting: Setting,
+    constants: Constants | None,
+    rows: Sequence[Row],
+    device: torch.device,
+    reporter: Reporter,
 ) -> None:
     model = setting.load_model(torch.float32, attention="eager")
     reporter.record({"export/folded": gates_of(model) is not None})
-    fold_gates(model, means)
+    fold_gates(model, constants)
     if has_added_biases(model):
         log.warning("Only megaplug.load and a GGUF keep this model's router biases in effect.")
     model_folder.save(model, setting.folder.folded, tokenizer=setting.tokenizer)
@@ -88,14 +91,18 @@ def _export_folder(
 
 
 def _export_gguf(
-    setting: Setting, means: Means, rows: Sequence[Row], device: torch.device, reporter: Reporter
+    setting: Setting,
+    constants: Constants | None,
+    rows: Sequence[Row],
+    device: torch.device,
+    reporter: Reporter,
 ) -> None:
     arguments, path, dtype = setting.job.model, setting.folder.gguf, setting.job.export.dtype
     config = loading.load_config(arguments)
     source = Source(
         Checkpoint.at(str(arguments.model_name_or_path), config),
         config,
-        means,
+        constants,
         arguments.cut_short,
     )
     vocabulary = Vocabulary.of(

@@ -1,13 +1,14 @@
-"""Replaces each gate by its mean, for runtimes that have no gates."""
+"""Replaces each gate by constants, for runtimes that have no gates."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from megaplug.errors import ExportError
 from megaplug.gateskip.gates import gates_of, remove_gates
+from megaplug.model_folder import Constants
 from megaplug.models.structure import find_branches
 
 # The weight and bias of whatever writes a branch's output, every expert's included.
@@ -16,33 +17,36 @@ _LAST_PROJECTION = re.compile(
 )
 
 
-def folded_scales(model: Any, means: Mapping[str, float]) -> dict[str, float]:
-    """By parameter name, the factors that scale each branch's output by its gate's mean."""
+def folded_scales(model: Any, constants: Constants) -> dict[str, float | Tensor]:
+    """By parameter name, the factors that scale each branch's input and output by `constants`."""
     names = {module: name for name, module in model.named_modules()}
-    scales: dict[str, float] = {}
+    scales: dict[str, float | Tensor] = {}
     for branch in find_branches(model):
+        if branch.name in constants.inputs:
+            parameters = branch.norm.named_parameters(prefix=names[branch.norm])
+            scales |= {name: constants.inputs[branch.name] for name, _ in parameters}
         if branch.last is not branch.body:
             parameters = branch.last.named_parameters(prefix=names[branch.last])
-            scales |= {name: means[branch.name] for name, _ in parameters}
+            scales |= {name: constants.outputs[branch.name] for name, _ in parameters}
             continue
         parameters = branch.body.named_parameters(prefix=names[branch.body])
         if not (last := [name for name, _ in parameters if _LAST_PROJECTION.search(name)]):
             raise ExportError(f"Found no output projection in {type(branch.body).__name__}.")
-        scales |= dict.fromkeys(last, means[branch.name])
+        scales |= dict.fromkeys(last, constants.outputs[branch.name])
     return scales
 
 
 @torch.no_grad()
-def fold_gates(model: Any, means: Mapping[str, float] | None = None) -> None:
-    """Scales each branch's last projection by its gate's mean or `means`, and removes the gates.
+def fold_gates(model: Any, constants: Constants | None = None) -> None:
+    """Scales each branch by its gate's mean or by `constants`, and removes the gates.
 
     The result skips nothing, and scales every token alike. It is a different model, to be scored.
     """
     if (gates := gates_of(model)) is None:
         return
-    means = means or gates.means_by_branch()
+    constants = constants or Constants(gates.means_by_branch())
     remove_gates(model)
-    for name, scale in folded_scales(model, means).items():
+    for name, scale in folded_scales(model, constants).items():
         owner, _, kind = name.rpartition(".")
         parameter = model.get_parameter(name).mul_(scale)
         if parameter.ndim == 1 and kind == "weight":  # a norm's

@@ -1,8 +1,7 @@
-"""The weights to export: a checkpoint's, as K2-Horizon's, with the gates' means folded in."""
+"""The weights to export: a checkpoint's, as K2-Horizon's, with constants for the gates."""
 
 import copy
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from megaplug.export import architecture
 from megaplug.export.folding import folded_scales
 from megaplug.export.translation import as_k2_horizon
+from megaplug.model_folder import Constants
 from megaplug.models.checkpoint import Checkpoint
 from megaplug.models.matching import GATES, require_model
 from megaplug.models.routers import ADDED_BIAS
@@ -25,10 +25,10 @@ class Source:
         self,
         checkpoint: Checkpoint,
         config: Any,
-        means: Mapping[str, float] | None = None,
+        constants: Constants | None = None,
         cut_short: bool = False,
     ) -> None:
-        """`means` are the gates', by branch. `cut_short` allows layers past the config's last."""
+        """`cut_short` allows layers past the config's last."""
         self._checkpoint = checkpoint
         self.config = copy.deepcopy(as_k2_horizon(config))
         self.added_biases = any(name.endswith(ADDED_BIAS) for name in checkpoint.names)
@@ -38,12 +38,12 @@ class Source:
         self._one_norm_for_all_heads = config.model_type.startswith("qwen3")
         require_model(checkpoint, config, dict(map(self._stored, self.places)), cut_short)
 
-        if means is None and (among := f"{GATES}means") in checkpoint.names:
+        if constants is None and (among := f"{GATES}means") in checkpoint.names:
             names = [branch.name for branch in find_branches(skeleton)]
             checkpoint.require({among: (len(names),)}, spare=lambda _: True)
-            means = dict(zip(names, checkpoint.read(among).tolist(), strict=True))
-        self._scales = folded_scales(skeleton, means) if means else {}
-        self.folded = bool(means)
+            constants = Constants(dict(zip(names, checkpoint.read(among).tolist(), strict=True)))
+        self._scales = folded_scales(skeleton, constants) if constants else {}
+        self.folded = constants is not None
 
     def read(self, name: str) -> Tensor:
         """A new fp32 tensor, by its name in a K2-Horizon model."""

@@ -3,8 +3,10 @@ import torch
 
 from megaplug import GateSkipConfig, LossArguments, attach, load, save
 from megaplug.errors import ExportError
+from megaplug.export import settling
+from megaplug.export.folding import fold_gates
 from megaplug.export.pruning import least_used, remove_layers
-from megaplug.export.settling import settled
+from megaplug.model_folder import Constants
 from megaplug.models.structure import find_branches
 from tests import k2, tiny
 
@@ -50,7 +52,9 @@ def test_the_least_used_layers_are_told_by_flops():
     assert (least_used(gates, 1), least_used(gates, 2)) == ([2], [0, 2])
 
 
-def test_settling_finds_the_factors_that_wrote_the_text_and_changes_no_weight():
+def test_settling_finds_the_factors_that_wrote_the_text_and_changes_no_weight(monkeypatch):
+    monkeypatch.setattr(settling, "INPUT_LEARNING_RATE", 0)  # or they would take a share
+
     def sharp():
         model = tiny.model()
         model.model.norm.weight.data *= 4
@@ -63,6 +67,28 @@ def test_settling_finds_the_factors_that_wrote_the_text_and_changes_no_weight():
     model = sharp()
     handle = attach(model, loss=LossArguments("default"))
     start = {branch.name: 0.8 for branch in find_branches(model)}
-    found = settled(model, handle, start, iter([[{"input_ids": ids, "labels": ids}]] * 60), 60)
-    assert list(found.values()) == pytest.approx(factors, abs=0.12)
+    found = settling.settled(
+        model, handle, start, iter([[{"input_ids": ids, "labels": ids}]] * 60), 60
+    )
+    assert list(found.outputs.values()) == pytest.approx(factors, abs=0.12)
     torch.testing.assert_close(model.state_dict(), sharp().state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "qwen3_moe"])
+def test_settled_inputs_fold_exactly_and_lower_the_loss(kind):
+    def folded(constants):
+        model = tiny.model(kind)
+        attach(model, gateskip=GateSkipConfig(), loss=LossArguments("default"))
+        fold_gates(model, constants)
+        return model(**batch)
+
+    batch, model = {"input_ids": (ids := tiny.tokens(4, 16)), "labels": ids}, tiny.model(kind)
+    handle, branches = attach(model, loss=LossArguments("default")), find_branches(model)
+    start = {branch.name: 0.8 for branch in branches}
+    found = settling.settled(model, handle, start, iter([[batch]] * 10), 10)
+    for branch in branches:
+        factors = found.inputs[branch.name]
+        branch.norm.register_forward_hook(lambda *a, factors=factors: a[2] * factors)
+    expected = scaled(model, found.outputs.values())(**batch)
+    torch.testing.assert_close(folded(found).logits, expected.logits, atol=1e-4, rtol=1e-4)
+    assert expected.loss < folded(Constants(found.outputs)).loss - 0.01
