@@ -1,6 +1,7 @@
 """`model/`: a Hugging Face folder, with the gates in files of their own beside the weights."""
 
 import dataclasses
+import hashlib
 import json
 import os
 import shutil
@@ -32,7 +33,7 @@ from megaplug.publishing import publishing
 FORMAT_VERSION = 3
 MANIFEST = "megaplug.json"
 GATE_WEIGHTS = "gateskip.safetensors"
-SETTLED_INPUTS = "settled.safetensors"
+SETTLED = "settled.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,7 @@ class SavedGates:
     config: GateSkipConfig  # its schedule starts and ends at the saved budget
     thresholds: dict[float, Any]  # by budget
     settled: dict[str, float]  # by branch, the constants to fold if they are not the means
-    settled_inputs: bool
+    settled_sha256: str | None  # of the file that replaces both
 
 
 def load(
@@ -111,11 +112,13 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
 
 
 def add_settled(folder: Path, constants: Constants) -> None:
-    with publishing(folder / SETTLED_INPUTS) as draft:
-        save_file(dict(constants.inputs), draft)
+    tensors = {f"input.{name}": factors for name, factors in constants.inputs.items()}
+    tensors |= {f"output.{name}": torch.tensor(f) for name, f in constants.outputs.items()}
+    with publishing(folder / SETTLED) as draft:
+        save_file(tensors, draft)
         shutil.copymode(folder / MANIFEST, draft)
     manifest = json.loads((folder / MANIFEST).read_bytes())
-    manifest["gateskip"] |= {"settled": constants.outputs, "settled_inputs": True}
+    manifest["gateskip"]["settled_sha256"] = _sha256(folder / SETTLED)
     with publishing(folder / MANIFEST) as draft:
         draft.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
@@ -151,7 +154,7 @@ def saved_gates(arguments: ModelArguments) -> SavedGates | None:
         }
         branches, settled = list(described["branches"]), described.get("settled")
         constants = {name: float(settled[name]) for name in branches} if settled else {}
-        return SavedGates(branches, config, thresholds, constants, "settled_inputs" in described)
+        return SavedGates(branches, config, thresholds, constants, described.get("settled_sha256"))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{manifest_path} is damaged: {error!r}") from error
 
@@ -193,17 +196,22 @@ def saved_constants(arguments: ModelArguments, skeleton: Any) -> Constants | Non
     path, width = str(arguments.model_name_or_path), skeleton.config.hidden_size
     gates = Gates(saved.config, width, flops)
     _load_gates(gates, saved, path)
-    inputs = _settled_inputs(path, width) if saved.settled_inputs else {}
-    return Constants(saved.settled or gates.means_by_branch(), inputs)
+    if saved.settled_sha256 is None:
+        return Constants(saved.settled or gates.means_by_branch())
+    if (file := optional_file(path, SETTLED)) is None or _sha256(file) != saved.settled_sha256:
+        raise ModelError(
+            f"{path} was settled, but its {SETTLED} is {'damaged' if file else 'missing'}. "
+            f"To fold the gates' means instead, remove settled_sha256 from its {MANIFEST}."
+        )
+    tensors = load_file(file)
+    return Constants(
+        {name: tensors[f"output.{name}"].item() for name in gates.names},
+        {name: tensors[key] for name in gates.names if (key := f"input.{name}") in tensors},
+    )
 
 
-def _settled_inputs(path: str, width: int) -> dict[str, Tensor]:
-    if (file := optional_file(path, SETTLED_INPUTS)) is None:
-        raise ModelError(f"{path} was settled, but its {SETTLED_INPUTS} is missing.")
-    try:
-        return {name: factors.view(width) for name, factors in load_file(file).items()}
-    except (SafetensorError, RuntimeError) as error:
-        raise ModelError(f"{file} is damaged or not this model's: {error}") from error
+def _sha256(file: str | Path) -> str:
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()
 
 
 def _whole_weights(model: Any) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from benchmarks import gateskip_quality
 from megaplug import load
@@ -17,7 +17,7 @@ from megaplug.app import saved_model, train
 from megaplug.app.generated_text import generated_rows
 from megaplug.app.setting import settle
 from megaplug.errors import ConfigError, ModelError
-from megaplug.model_folder import SETTLED_INPUTS
+from megaplug.model_folder import SETTLED
 from megaplug.reporting.run_folder import RunFolder
 from tests import tiny
 from tests.app.commands import compose, run
@@ -106,19 +106,20 @@ def test_later_exports_fold_the_constants_that_the_run_settled(pruned, job, tmp_
         for form in ("gguf", "hf")
     )
     assert as_folder == pytest.approx(as_gguf, rel=1e-4)
-    manifest = json.loads((pruned.folder / "model/megaplug.json").read_text())
-    constant, gated = manifest["gateskip"]["settled"]["2.mlp"], load(pruned.folder / "model")
+    settled = load_file(pruned.folder / "model" / SETTLED)
+    constant, gated = settled["output.2.mlp"], load(pruned.folder / "model")
     assert abs(constant - gated.gateskip.means[5]) > 1e-3
     folded, block = load(tmp_path / "hf/model-folded").model.layers[2], gated.model.layers[2]
     torch.testing.assert_close(folded.mlp.down_proj.weight, constant * block.mlp.down_proj.weight)
-    factors = load_file(pruned.folder / "model/settled.safetensors")["2.attention"]
+    factors = settled["input.2.attention"]
     assert factors.std() > 1e-3
     torch.testing.assert_close(
         folded.input_layernorm.weight, factors * block.input_layernorm.weight
     )
 
-    shutil.copytree(pruned.folder / "model", tmp_path / "copy", ignore=lambda *_: [SETTLED_INPUTS])
-    with pytest.raises(ModelError, match=f"{SETTLED_INPUTS} is missing"):
+    shutil.copytree(pruned.folder / "model", tmp_path / "copy")
+    save_file(settled | {"input.2.attention": factors + 1}, tmp_path / "copy" / SETTLED)
+    with pytest.raises(ModelError, match=f"{SETTLED} is damaged"):
         in_process("export", tmp_path / "run", *job, f"model.model_name_or_path={tmp_path}/copy")
 
 
