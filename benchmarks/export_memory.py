@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 from megaplug.app import cli
 from megaplug.config import DataConfig
-from megaplug.data.corpus import training_documents
+from megaplug.data.corpus import training_texts
 from megaplug.data.tokenizer import fit_tokenizer
 from megaplug.models.loading import build_skeleton, load_config
 
@@ -34,7 +34,7 @@ def write_model(size: str, layers: int, folder: Path) -> float:
     arguments.extra["num_hidden_layers"] = layers
     model = build_skeleton(arguments, load_config(arguments))
     model.config.save_pretrained(folder)
-    documents = training_documents(DataConfig())
+    documents = training_texts(DataConfig())
     fit_tokenizer(documents, model.config.vocab_size).save_pretrained(folder)
     (folder / "text.txt").write_text(documents[0][:2000])
 

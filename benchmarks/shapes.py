@@ -9,7 +9,7 @@ import transformers
 
 from benchmarks.timing import device
 from megaplug.config import DataConfig
-from megaplug.data.corpus import training_documents
+from megaplug.data.corpus import training_texts
 from megaplug.data.tokenizer import fit_tokenizer
 
 DENSE = {  # Llama-3.2-1B
@@ -71,7 +71,7 @@ class Shapes:
 
 def write_text(shapes: Shapes, folder: Path) -> None:
     """A tokenizer, and one document of real text that fills 20 batches without padding."""
-    documents, tokens = training_documents(DataConfig()), 20 * shapes.rows * (shapes.seq_len - 1)
+    documents, tokens = training_texts(DataConfig()), 20 * shapes.rows * (shapes.seq_len - 1)
     text = "\n".join(documents)[: 8 * tokens]
     vocab = min(model["vocab_size"] for model in shapes.models.values())
     tokenizer = fit_tokenizer(text.splitlines(), vocab)

@@ -1,5 +1,7 @@
 """Files and folders that appear whole or not at all."""
 
+import errno
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,19 @@ def publishing(path: Path) -> Iterator[Path]:
     with scratch_beside(path, "partial") as draft:
         yield draft
         draft.replace(path)
+
+
+def make_durable(*paths: Path) -> None:
+    """Waits until these files, or these folders' lists of names, would outlast a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot
+                raise
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager

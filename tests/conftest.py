@@ -27,6 +27,13 @@ def seeded(caplog):
     caplog.set_level(logging.INFO, logger="megaplug")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     return tiny.tokenizer()

@@ -12,7 +12,7 @@ from megaplug.app.setting import Setting
 from megaplug.attachment import attach
 from megaplug.config import ChunkLossPlanConfig, LossArguments
 from megaplug.config.job import K_QUANTS
-from megaplug.data.rows import Row, count_targets, encode_opening
+from megaplug.data.rows import Row, count_targets, encode_opening, ids_of
 from megaplug.errors import ConfigError, ExportError
 from megaplug.evaluation.perplexity import score
 from megaplug.export import runtime
@@ -126,7 +126,8 @@ def _export_gguf(
         verdict = Verdict("failed", f"{name} in the file is not the model's")
     else:
         tokenizer = setting.tokenizer
-        tokens = max(rows, key=len).tolist() if rows else encode_opening(tokenizer, PROBE_TEXT)
+        tokens = encode_opening(tokenizer, PROBE_TEXT)
+        tokens = ids_of(max(rows, key=len)).tolist() if rows else tokens
         # A model piles huge activations on its first token. If that is a word from mid-text, fp32's
         # rounding alone can part the two sides' logits there by more than the limit.
         if (opening := tokenizer.bos_token_id) not in (None, tokens[0]):

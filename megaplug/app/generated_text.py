@@ -12,7 +12,7 @@ from megaplug import ranks
 from megaplug.app import speed
 from megaplug.app.setting import Setting
 from megaplug.config import GenerateConfig
-from megaplug.data.rows import Row
+from megaplug.data.rows import Row, ids_of
 from megaplug.evaluation.generation import continue_tokens
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,9 @@ def generated_rows(
         return [], {}
     log.info("Generating %s rows of %d tokens to train on.", f"{count:,}", job.data.seq_len)
     random = np.random.default_rng(job.train.seed)
-    openings = [[int(random.choice(rows[at]))] for at in random.integers(len(rows), size=count)]
+    openings = [
+        [int(random.choice(ids_of(rows[at])))] for at in random.integers(len(rows), size=count)
+    ]
     model = setting.load_model(setting.dtype).to(device)
     compile = count >= WORTH_COMPILING_ROWS and speed.compiles(setting, device)
     config = GenerateConfig([], job.data.seq_len - 1, TEMPERATURE, min_p=0, compile=compile)

@@ -14,8 +14,8 @@ from megaplug.app.launch import count_ranks, local_device
 from megaplug.app.setting import Setting, check_row_length, check_token_ids, context_of, settle
 from megaplug.config import JobConfig
 from megaplug.data.corpus import build_corpus
-from megaplug.data.packing import Pack, pack
-from megaplug.data.rows import Row, spread
+from megaplug.data.packing import Packs
+from megaplug.data.rows import Row, Rows, spread
 from megaplug.errors import ConfigError
 from megaplug.evaluation.generation import encode_prompts
 from megaplug.gateskip.budgets import lowest_budget
@@ -23,6 +23,7 @@ from megaplug.gateskip.gates import require_kind
 from megaplug.kernels.support import serves
 from megaplug.models.freezing import freeze
 from megaplug.models.structure import find_blocks
+from megaplug.reporting.console import progress_of
 from megaplug.reporting.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -34,15 +35,17 @@ DEMONSTRATION_TOKENS = 1_000_000
 class Plan:
     setting: Setting
     world_size: int
-    train_rows: list[Row]
+    train_rows: Rows
     eval_rows: list[Row]
     export_obstacle: str | None
-    packs: list[Pack] | None = None  # the training rows, if they are packed
+    packs: Packs | None = None  # the training rows, if they are packed
 
     def with_more_rows(self, rows: list[Row]) -> "Plan":
-        """They are full, so each is a pack of its own."""
-        packs = self.packs and self.packs + [[row] for row in rows]
-        return dataclasses.replace(self, train_rows=self.train_rows + rows, packs=packs)
+        if not rows:
+            return self
+        joined = self.train_rows.with_more(rows)
+        packs = self.packs and Packs(joined, self.setting.job.data.seq_len)
+        return dataclasses.replace(self, train_rows=joined, packs=packs)
 
 
 def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
@@ -58,10 +61,11 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
     if reason:
         log.warning("This run will write model/ but no GGUF: %s.", reason)
 
-    corpus = build_corpus(job.data, setting.tokenizer)
+    corpus = build_corpus(job.data, setting.tokenizer, progress_of)
     eval_rows = spread(corpus.scorable(), job.eval.max_rows) if job.eval.enabled else []
-    check_token_ids(corpus.train + corpus.held_out, skeleton)
-    packs = pack(corpus.train, job.data.seq_len) if job.data.packing else None
+    check_token_ids(corpus.train, skeleton)
+    check_token_ids(corpus.held_out, skeleton)
+    packs = Packs(corpus.train, job.data.seq_len) if job.data.packing else None
     plan = Plan(setting, world_size, corpus.train, eval_rows, reason, packs)
     _announce(plan, skeleton)
     return plan
@@ -133,7 +137,7 @@ def _announce(plan: Plan, skeleton: Any) -> None:
         steps * rows / (len(plan.packs or plan.train_rows) + plan.setting.generated_rows),
     )
     if plan.packs:
-        full = sum(map(len, plan.train_rows)) / (len(plan.packs) * job.data.seq_len)
+        full = plan.train_rows.lengths.sum() / (len(plan.packs) * job.data.seq_len)
         log.info("Packed rows: %s, %.1f%% full.", f"{len(plan.packs):,}", 100 * full)
     if device.type == "cpu" and steps * rows * job.data.seq_len < DEMONSTRATION_TOKENS:
         log.info("So short a run is a demonstration: every stage is real, but expect a poor model.")

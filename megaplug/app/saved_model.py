@@ -27,12 +27,13 @@ from megaplug.app.setting import (
 from megaplug.balance import describe
 from megaplug.config import JobConfig
 from megaplug.data.corpus import build_corpus, held_out_rows
-from megaplug.data.rows import Row, spread
+from megaplug.data.rows import Row, Rows, spread
 from megaplug.errors import ConfigError, ExportError
 from megaplug.evaluation.budget_curve import budget_curve
 from megaplug.evaluation.generation import encode_prompts, generate
 from megaplug.evaluation.perplexity import score
 from megaplug.gateskip.gates import gates_of
+from megaplug.reporting.console import progress_of
 from megaplug.reporting.reporter import Reporter
 
 log = logging.getLogger(__name__)
@@ -76,16 +77,16 @@ def write_samples(setting: Setting, model: Any) -> None:
 def _held_out(setting: Setting, skeleton: Any) -> list[Row]:
     """The rows that a training run with the same `data` and `eval` keys is scored on."""
     check_row_length(setting.job, skeleton)
-    rows = held_out_rows(setting.job.data, setting.tokenizer)
+    rows = held_out_rows(setting.job.data, setting.tokenizer, progress_of)
     check_token_ids(rows, skeleton)
     return spread(rows, setting.job.eval.max_rows)
 
 
-def _training_rows(setting: Setting, skeleton: Any, device: torch.device) -> list[Row]:
+def _training_rows(setting: Setting, skeleton: Any, device: torch.device) -> Rows:
     check_row_length(setting.job, skeleton)
-    rows = build_corpus(setting.job.data, setting.tokenizer).train
+    rows = build_corpus(setting.job.data, setting.tokenizer, progress_of).train
     check_token_ids(rows, skeleton)
-    return rows + generated_rows(setting, rows, device)[0]
+    return rows.with_more(generated_rows(setting, rows, device)[0])
 
 
 def run(command: str, job: JobConfig, path: Path) -> None:

@@ -14,8 +14,8 @@ from megaplug.app.launch import local_device
 from megaplug.attachment import Attachment, attach
 from megaplug.config import ChunkLossPlanConfig, GateSkipConfig, JobConfig
 from megaplug.data.batches import Batch, micro_batches
-from megaplug.data.corpus import training_documents
-from megaplug.data.rows import Row
+from megaplug.data.corpus import training_texts
+from megaplug.data.rows import Row, Rows
 from megaplug.data.tokenizer import fit_tokenizer
 from megaplug.errors import ConfigError, DataError
 from megaplug.models import loading
@@ -102,18 +102,17 @@ def check_row_length(job: JobConfig, skeleton: Any) -> None:
         )
 
 
-def check_token_ids(rows: Sequence[Row], skeleton: Any) -> None:
-    highest = max((int(row.max()) for row in rows), default=0)
-    if highest >= (known := skeleton.get_input_embeddings().num_embeddings):
+def check_token_ids(rows: Rows, skeleton: Any) -> None:
+    if rows.highest >= (known := skeleton.get_input_embeddings().num_embeddings):
         raise DataError(
-            f"The tokenizer gives token {highest}, but the model's embedding has {known} rows."
+            f"The tokenizer gives token {rows.highest}, but the model's embedding has {known} rows."
         )
 
 
 def _tokenizer(job: JobConfig, config: Any) -> Any:
     if job.model.from_scratch and not job.model.tokenizer_name_or_path:
         log.info("Fitting a tokenizer of up to %d tokens to the training text.", config.vocab_size)
-        return fit_tokenizer(training_documents(job.data), config.vocab_size)
+        return fit_tokenizer(training_texts(job.data), config.vocab_size)
     return loading.load_tokenizer(job.model, config)
 
 

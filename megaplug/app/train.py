@@ -134,8 +134,8 @@ def _batches(plan: Plan, device: torch.device) -> Iterator[list[Batch]]:
 def _callbacks(
     plan: Plan, model: Any, attachment: Attachment, device: torch.device
 ) -> list[Callback]:
-    config, lengths = plan.setting.job.train, [len(row) for row in plan.train_rows]
-    tokens_around = sum(length * length for length in lengths) / sum(lengths)
+    config, lengths = plan.setting.job.train, plan.train_rows.lengths
+    tokens_around = float((lengths * lengths).sum() / lengths.sum())
     callbacks: list[Callback] = [Speed(training_flops(model, tokens_around), device), FrozenHeap()]
     if config.profile_steps and ranks.rank() == 0:
         callbacks.append(

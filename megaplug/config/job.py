@@ -20,6 +20,10 @@ class DataConfig(Section):
     seq_len: int = option(512, at_least=2)
     text_field: str = "text"
     packing: bool = False
+    prompt_field: str | None = None
+    completion_field: str | None = None
+    max_record_chars: int = option(50_000_000, at_least=1)
+    cache_dir: str | None = None
 
 
 @dataclass

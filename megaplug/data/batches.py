@@ -9,7 +9,7 @@ import torch
 
 from megaplug import ranks
 from megaplug.data.packing import Pack
-from megaplug.data.rows import Row, count_targets, spread
+from megaplug.data.rows import Row, count_targets, ids_of, spread
 from megaplug.transfers import to_device
 
 Batch = dict[str, Any]
@@ -19,10 +19,14 @@ NO_TARGET = -100
 LENGTH_STEP = 64  # few distinct lengths, so that attention kernels plan few times
 
 
-def shuffled_steps(rows: Sequence[Item], batch_size: int, seed: int) -> Iterator[list[Item]]:
+def shuffled_steps(
+    rows: Sequence[Item], batch_size: int, seed: int, rows_done: int = 0
+) -> Iterator[list[Item]]:
     """Each step's rows, without end, reshuffled every epoch. They are the same on every rank."""
+    first, done = divmod(rows_done, len(rows))
     order = itertools.chain.from_iterable(
-        np.random.default_rng([seed, epoch]).permutation(len(rows)) for epoch in itertools.count()
+        np.random.default_rng([seed, epoch]).permutation(len(rows))[done * (epoch == first) :]
+        for epoch in itertools.count(first)
     )
     while True:
         yield [rows[index] for index in itertools.islice(order, batch_size)]
@@ -81,15 +85,19 @@ def _shares(packs: Sequence[Pack], size: int) -> list[list[Pack]]:
 
 def _collate(packs: Sequence[Pack], width: int, device: torch.device) -> Batch:
     """Padding is told by position, never by token id, so a real end-of-text stays a target."""
-    labels = np.full((len(packs), width), NO_TARGET, dtype=np.int64)
-    for line, pack in zip(labels, packs, strict=True):
+    ids, labels, mask = whole = np.zeros((3, len(packs), width), dtype=np.int64)
+    labels[:] = NO_TARGET
+    for line, pack in enumerate(packs):
         if pack:
-            line[: sum(map(len, pack))] = np.concatenate(pack)
-    on_device = to_device(torch.from_numpy(labels), device)
+            tokens = np.concatenate(pack)
+            real = line, slice(len(tokens))
+            ids[real], labels[real] = ids_of(tokens), np.where(tokens < 0, NO_TARGET, tokens)
+            mask[real] = 1
+    on_device = [to_device(torch.from_numpy(part), device) for part in whole]
     return {
-        "input_ids": on_device.clamp(min=0),
-        "labels": on_device,
+        "input_ids": on_device[0],
+        "labels": on_device[1],
         # Even if all ones: without it, transformers waits for the device to look for packs.
-        "attention_mask": (on_device != NO_TARGET).long(),
+        "attention_mask": on_device[2],
         "counted_labels": sum(map(count_targets, packs)),
     }

@@ -1,31 +1,55 @@
 """Puts short rows together, so that a batch holds little padding."""
 
 import bisect
+from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from megaplug.data.rows import Row
+import numpy as np
+
+from megaplug.data.rows import Row, Rows
 
 Pack = list[Row]
 
 
-def pack(rows: Sequence[Row], seq_len: int) -> list[Pack]:
+class Packs(Sequence[Pack]):
     """Longest first, each row joins the fullest pack that has room. No row is cut or dropped."""
-    packs: list[Pack] = []
-    by_room: dict[int, list[Pack]] = defaultdict(list)
+
+    def __init__(self, rows: Sequence[Row], seq_len: int) -> None:
+        lengths = rows.lengths if isinstance(rows, Rows) else np.array([len(row) for row in rows])
+        longest_first = np.argsort(-lengths, kind="stable")
+        owners = np.fromiter(_placed(lengths[longest_first], seq_len), np.int64, len(rows))
+        self._rows, self._order = rows, longest_first[np.argsort(owners, kind="stable")]
+        self._bounds = np.concatenate([[0], np.bincount(owners).cumsum()])
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        places = range(len(self))[index]
+        if isinstance(places, range):
+            return [self[place] for place in places]
+        return [
+            self._rows[at] for at in self._order[self._bounds[places] : self._bounds[places + 1]]
+        ]
+
+
+def _placed(lengths: Any, seq_len: int) -> Iterator[int]:
+    """The number of each row's pack."""
+    by_room: dict[int, array[int]] = defaultdict(lambda: array("q"))
     rooms: list[int] = []  # the keys of by_room that have a pack, in order
-    for row in sorted(rows, key=len, reverse=True):
-        place = bisect.bisect_left(rooms, len(row))
+    packs = 0
+    for length in map(int, lengths):
+        place = bisect.bisect_left(rooms, length)
         if place == len(rooms):
-            room, chosen = seq_len, Pack()
-            packs.append(chosen)
+            room, chosen, packs = seq_len, packs, packs + 1
         else:
             room = rooms[place]
             chosen = by_room[room].pop()
             if not by_room[room]:
                 del rooms[place]
-        chosen.append(row)
-        if not by_room[left := room - len(row)]:
+        if not by_room[left := room - length]:
             bisect.insort(rooms, left)
         by_room[left].append(chosen)
-    return packs
+        yield chosen

@@ -1,32 +1,87 @@
-"""Tokenises documents into rows. No row holds more than one document."""
+"""Rows of tokens. No row holds more than one document.
 
+A token that is read but not learned, such as a prompt's, is stored as `~id`, which is negative.
+"""
+
+import hashlib
+import mmap
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, overload
 
 import numpy as np
 import numpy.typing as npt
 
 Row = npt.NDArray[np.int32]
 
-DOCUMENTS_AT_ONCE = 64
+ROW_PLACE = np.dtype(
+    [("start", "<i8"), ("length", "<i4"), ("targets", "<i4"), ("hash", "<u8"), ("document", "<u8")]
+)
+READS_BETWEEN_RELEASES = 128
 
 
-def tokenise(documents: Sequence[str], tokenizer: Any, seq_len: int) -> list[Row]:
-    """Rows of at most `seq_len` tokens, each document closed by the end-of-text token.
+class Rows(Sequence[Row]):
+    """Rows of a memory-mapped file of tokens, and after them any `more` that are in memory.
 
-    A row starts with the token that the one before it ended on. A row's first token is never a
-    target, so this way every token but a document's first is one exactly once.
+    It pickles as the file's name and the table.
     """
-    end = tokenizer.eos_token_id
-    rows: list[Row] = []
-    for first in range(0, len(documents), DOCUMENTS_AT_ONCE):
-        group = list(documents[first : first + DOCUMENTS_AT_ONCE])
-        for ids in tokenizer(group, return_attention_mask=False, verbose=False)["input_ids"]:
-            closing = [] if end is None or ids[-1:] == [end] else [end]
-            tokens = np.array(ids + closing, dtype=np.int32)
-            starts = range(0, len(tokens) - 1, seq_len - 1)
-            rows += [tokens[start : start + seq_len] for start in starts]
-    return rows
+
+    def __init__(
+        self, path: Path, table: npt.NDArray[Any], highest: int, more: Sequence[Row] = ()
+    ) -> None:
+        """`table` is of ROW_PLACE, and `highest` the file's highest token id."""
+        self._path, self.table, self.highest, self._more = path, table, highest, more
+        self._map: mmap.mmap | None = None
+        self._reads = 0
+
+    @property
+    def lengths(self) -> npt.NDArray[np.int64]:
+        more = np.array([len(row) for row in self._more], np.int64)
+        return np.concatenate([self.table["length"], more])
+
+    @property
+    def targets(self) -> int:
+        return int(self.table["targets"].sum(dtype=np.int64)) + count_targets(self._more)
+
+    def digest(self) -> str:
+        """Of the file's rows, in their order."""
+        return hashlib.sha256(self.table["hash"].tobytes()).hexdigest()
+
+    def chosen(self, which: Any) -> "Rows":
+        """By a slice or a mask."""
+        return Rows(self._path, self.table[which], self.highest)
+
+    def with_more(self, rows: Sequence[Row]) -> "Rows":
+        return Rows(self._path, self.table, self.highest, [*self._more, *rows])
+
+    def __len__(self) -> int:
+        return len(self.table) + len(self._more)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Row]: ...
+    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+        places = range(len(self))[index]
+        if isinstance(places, range):
+            return [self[place] for place in places]
+        if places >= len(self.table):
+            return self._more[places - len(self.table)]
+        if self._map is None:
+            with self._path.open("rb") as file:
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._reads += 1
+        if self._reads % READS_BETWEEN_RELEASES == 0:  # or each page read counts as our memory
+            self._map.madvise(mmap.MADV_DONTNEED)
+        start, length, *_ = self.table[places].tolist()
+        return np.frombuffer(self._map, np.int32, length, 4 * start).copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_map": None}
+
+
+def ids_of(row: Row) -> Row:
+    return np.where(row < 0, ~row, row)
 
 
 def encode_opening(tokenizer: Any, text: str) -> list[int]:
@@ -45,4 +100,5 @@ def spread(rows: Sequence[Row], count: int | None) -> list[Row]:
 
 
 def count_targets(rows: Sequence[Row]) -> int:
-    return sum(len(row) - 1 for row in rows)
+    """A row's first token is never one."""
+    return sum(int(np.count_nonzero(row[1:] >= 0)) for row in rows)

@@ -3,12 +3,12 @@
 import datetime
 import logging
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 console = Console(markup=False, emoji=False, highlight=False)
 
 LINE_EVERY_S = 15.0
+_SILENT = logging.NullHandler()
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code not in (9, 10)
 }
@@ -37,7 +38,7 @@ class _ConsoleHandler(logging.Handler):
 @contextmanager
 def logging_to(path: Path | None) -> Iterator[None]:
     """Sends megaplug's log to the console and to `path`. With None, as on other ranks, nowhere."""
-    handlers: list[logging.Handler] = [logging.NullHandler()]
+    handlers: list[logging.Handler] = [_SILENT]
     if path is not None:
         file = logging.FileHandler(path, encoding="utf-8")
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
@@ -61,6 +62,29 @@ def logging_to(path: Path | None) -> Iterator[None]:
             handler.close()
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+@contextmanager
+def progress_of(work: str) -> Iterator[Callable[[float], None]]:
+    """Yields a function that takes the share done. Piped to a file, the bar is a line at times."""
+    log.info("%s.", work)
+    live = console.is_terminal and logging.getLogger("megaplug").handlers[:1] != [_SILENT]
+    bar = Progress(
+        BarColumn(40), TaskProgressColumn(), console=console, transient=True, auto_refresh=False
+    )
+    task, shown_s = bar.add_task("", total=1), time.monotonic()
+
+    def watch(share: float) -> None:
+        nonlocal shown_s
+        if (now := time.monotonic()) - shown_s >= (0.2 if live else LINE_EVERY_S):
+            shown_s = now
+            if live:
+                bar.update(task, completed=share, refresh=True)
+            else:
+                log.info("%s: %d%%", work, 100 * share)
+
+    with bar if live else nullcontext():
+        yield watch
 
 
 class ProgressBar:

@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 import json
 
@@ -11,7 +12,6 @@ from megaplug import ranks
 from megaplug.config import DataConfig
 from megaplug.data.batches import micro_batches, shuffled_steps
 from megaplug.data.corpus import build_corpus
-from megaplug.data.rows import tokenise
 from megaplug.errors import DataError
 from tests import tiny
 
@@ -25,9 +25,15 @@ def texts(rows, tokenizer):
     return [tokenizer.decode(row, skip_special_tokens=True) for row in rows]
 
 
-@given(documents=st.lists(st.text(min_size=1, max_size=40), min_size=1), seq_len=st.integers(2, 30))
-def test_every_token_but_a_documents_first_is_a_target_once(tokenizer, documents, seq_len):
-    rows = tokenise(documents, tokenizer, seq_len)
+@given(
+    documents=st.lists(st.text(max_size=40).filter(str.strip), min_size=1),
+    seq_len=st.integers(2, 30),
+)
+def test_every_token_but_a_documents_first_is_a_target_once(
+    tmp_path_factory, tokenizer, documents, seq_len
+):
+    path = write_jsonl(tmp_path_factory.mktemp("text") / "a.jsonl", documents)
+    rows = build_corpus(DataConfig(path, held_out_share=0, seq_len=seq_len), tokenizer).train
     expected = [token for text in documents for token in [*tokenizer.encode(text), 0][1:]]
     assert [token for row in rows for token in row[1:]] == expected
     assert all(2 <= len(row) <= seq_len for row in rows)
@@ -43,6 +49,8 @@ def test_whole_documents_are_held_out_whatever_their_order(tmp_path, tokenizer):
     assert sorted(train + held_out) == sorted(documents)
     assert len(held_out) == 4
     assert not set(train) & set(held_out)
+    first = sorted(documents[:40], key=lambda text: hashlib.sha256(text.encode()).digest())[:2]
+    assert set(held_out) == set(first)
     assert sorted(texts(corpora[1].held_out, tokenizer)) == sorted(held_out)
 
 
@@ -57,7 +65,7 @@ def test_given_eval_text_leaves_all_of_train_and_overlap_warns(tmp_path, tokeniz
     train = write_jsonl(tmp_path / "train.jsonl", ["one", "two"])
     held_out = write_jsonl(tmp_path / "eval.jsonl", ["two", "three"])
     corpus = build_corpus(DataConfig(train, held_out), tokenizer)
-    assert texts(corpus.train + corpus.held_out, tokenizer) == ["one", "two", "two", "three"]
+    assert texts([*corpus.train, *corpus.held_out], tokenizer) == ["one", "two", "two", "three"]
     assert "held-out tokens are in rows that the training text has too" in caplog.text
 
 
@@ -79,6 +87,13 @@ def test_each_epoch_has_every_row_once_in_a_new_order():
     first, second = list(itertools.islice(stream, 10)), list(itertools.islice(stream, 10))
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
+
+
+@given(rows=st.integers(1, 9), size=st.integers(1, 5), done=st.integers(0, 20))
+def test_the_order_goes_on_from_any_step(rows, size, done):
+    whole = list(itertools.islice(shuffled_steps(range(rows), size, 1), done + 5))
+    resumed = shuffled_steps(range(rows), size, 1, rows_done=done * size)
+    assert list(itertools.islice(resumed, 5)) == whole[done:]
 
 
 @given(

@@ -4,14 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaplug.data.batches import packed_micro_batches
-from megaplug.data.packing import pack
+from megaplug.data.packing import Packs
 from megaplug.losses.normalisation import targets_of
 
 
 @given(st.lists(st.integers(2, 16), min_size=1, max_size=40))
 def test_every_row_is_packed_whole_and_at_most_one_pack_is_half_empty(lengths):
     rows = [np.full(length, number, np.int32) for number, length in enumerate(lengths)]
-    packs = pack(rows, 16)
+    packs = Packs(rows, 16)
     sizes = [sum(map(len, one)) for one in packs]
     assert sorted(id(row) for one in packs for row in one) == sorted(map(id, rows))
     assert max(sizes) <= 16

@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
 from megaplug.config import OptimConfig, ThrottleConfig
 from megaplug.data.batches import micro_batches, packed_micro_batches
-from megaplug.data.packing import pack
+from megaplug.data.packing import Packs
 from megaplug.models import backends
 from megaplug.training.blocks import prepare_blocks
 from megaplug.training.callbacks import Callback
@@ -75,7 +75,7 @@ def run(
     prepare_blocks(model, compile=fast, recompute=recompute)
     shard(model, device, dtype)
     batches = (
-        packed_micro_batches(pack(rows, SEQ_LEN), 2, SEQ_LEN, device)
+        packed_micro_batches(Packs(rows, SEQ_LEN), 2, SEQ_LEN, device)
         if packed
         else micro_batches(rows, 8, device)
         for rows in map(documents, kinds or itertools.count())

@@ -1,0 +1,149 @@
+"""Tokens on disk, in a folder named for all that they depend on, so that they are made once.
+
+It holds `tokens.bin`, `documents.bin` and `about.json`, and a table of rows for each `seq_len`.
+"""
+
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megaplug.data.rows import ROW_PLACE, Row, Rows
+from megaplug.errors import DataError
+from megaplug.publishing import make_durable, publishing
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1  # it is part of the name, so a new one only has the text tokenised again
+_DOCUMENT = np.dtype([("end", "<i8"), ("digest", "<u8")])
+_FILES = ("tokens.bin", "documents.bin")
+
+# It is given the place to count what it leaves out, and yields what `tokenised` does.
+Maker = Callable[[Counter[str]], Iterable[tuple[Row, int | None]]]
+
+
+@dataclass(frozen=True)
+class Cached:
+    rows: Rows
+    digests: Any  # every document's
+    left_out: dict[str, int]
+    split: int  # prompts and chats that need more than one row
+
+
+def cache_folder(chosen: str | None) -> Path:
+    if chosen:
+        return Path(chosen).expanduser().absolute()
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "megaplug/tokens"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        return folder.absolute()
+    log.warning("%s cannot be written to, so the tokens are not kept. Set data.cache_dir.", folder)
+    return Path(tempfile.mkdtemp(prefix="megaplug-tokens-"))
+
+
+def cached(root: Path, identity: Any, seq_len: int, make: Maker) -> Cached:
+    name = hashlib.sha256(json.dumps([FORMAT_VERSION, identity], default=str).encode()).hexdigest()
+    folder = root / name[:32]
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with _locked(folder.with_suffix(".lock")):
+            if (about := _about(folder)) is None:
+                shutil.rmtree(folder, ignore_errors=True)
+                about = _write(folder, make)
+            return _rows(folder, about, seq_len)
+    except OSError as error:
+        raise DataError(
+            f"cannot keep the tokens in {root}: {error}. They take 4 bytes each; "
+            "data.cache_dir names another folder."
+        ) from None
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Of ranks or jobs that start together one tokenises, and the others wait for it."""
+    with path.open("a") as file:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _about(folder: Path) -> dict[str, Any] | None:
+    """None unless the folder is whole."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        about: dict[str, Any] = json.loads((folder / "about.json").read_bytes())
+        if about["sizes"] == [(folder / name).stat().st_size for name in _FILES]:
+            return about
+    return None
+
+
+def _write(folder: Path, make: Maker) -> dict[str, Any]:
+    left_out: Counter[str] = Counter()
+    count = highest = 0
+    with publishing(folder) as draft:
+        draft.mkdir()
+        with (draft / _FILES[0]).open("wb") as tokens, (draft / _FILES[1]).open("wb") as documents:
+            for run, digest in make(left_out):
+                tokens.write(run.tobytes())
+                count += len(run)
+                highest = max(highest, int(run.max(initial=0)), ~int(run.min(initial=0)))
+                if digest is not None:
+                    documents.write(np.array((count, digest), _DOCUMENT).tobytes())
+        sizes = [(draft / name).stat().st_size for name in _FILES]
+        about = {"format_version": FORMAT_VERSION, "sizes": sizes, "highest": highest}
+        about["left_out"] = +left_out
+        (draft / "about.json").write_text(json.dumps(about), encoding="utf-8")
+        make_durable(*draft.iterdir())
+    return about
+
+
+def _rows(folder: Path, about: dict[str, Any], seq_len: int) -> Cached:
+    documents, path = np.fromfile(folder / _FILES[1], _DOCUMENT), folder / f"rows-{seq_len}.npy"
+    try:
+        table = np.load(path, allow_pickle=False)
+    except (OSError, ValueError, EOFError):
+        table = _table(folder / _FILES[0], documents, seq_len)
+        with publishing(path) as draft, draft.open("wb") as file:
+            np.save(file, table)
+    owners = np.searchsorted(documents["end"], table["start"], side="right")
+    masked = np.unique(owners[table["targets"] < table["length"] - 1])
+    taught = table["targets"] > 0
+    split = int((np.bincount(owners)[np.intersect1d(masked, owners[taught])] > 1).sum())
+    left_out = about["left_out"] | {
+        "documents with no token to learn": len(documents) - len(np.unique(owners[taught])),
+        "rows of long records that are all prompt": int(
+            (~taught & np.isin(owners, owners[taught])).sum()
+        ),
+    }
+    rows = Rows(folder / _FILES[0], table if taught.all() else table[taught], about["highest"])
+    return Cached(rows, documents["digest"], {k: n for k, n in left_out.items() if n}, split)
+
+
+def _table(tokens: Path, documents: Any, seq_len: int) -> Any:
+    """A row starts with the token that the one before it ended on. A row's first token is never a
+    target, so this way every token but a document's first is one exactly once."""
+    ends = documents["end"]
+    starts = np.concatenate([[0], ends[:-1]])[: len(ends)]
+    counts = np.maximum(0, -(-(ends - starts - 1) // (seq_len - 1)))
+    owners = np.repeat(np.arange(len(ends)), counts)
+    table = np.zeros(len(owners), ROW_PLACE)
+    within = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+    table["start"] = starts[owners] + within * (seq_len - 1)
+    table["length"] = np.minimum(seq_len, ends[owners] - table["start"])
+    table["document"] = documents["digest"][owners]
+    hashes, targets = table["hash"], table["targets"]
+    for at, row in enumerate(Rows(tokens, table, 0)):
+        hashes[at] = int.from_bytes(hashlib.sha256(row.data).digest()[:8])
+        targets[at] = np.count_nonzero(row[1:] >= 0)
+    return table
