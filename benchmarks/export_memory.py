@@ -34,7 +34,7 @@ def write_model(size: str, layers: int, folder: Path) -> float:
     arguments.extra["num_hidden_layers"] = layers
     model = build_skeleton(arguments, load_config(arguments))
     model.config.save_pretrained(folder)
-    documents = training_texts(DataConfig())
+    documents = list(training_texts(DataConfig()))
     fit_tokenizer(documents, model.config.vocab_size).save_pretrained(folder)
     (folder / "text.txt").write_text(documents[0][:2000])
 

@@ -139,6 +139,7 @@ def job_of(contender: Ours, model: str, shapes: Shapes, folder: Path, steps: int
         "optim.schedule": "constant",
         "parallel.nproc": 1,
         "gateskip.enabled": False,
+        "checkpoint.enabled": False,
         "eval.enabled": False,
         "export.enabled": False,
         "wandb.mode": "offline",

@@ -69,15 +69,21 @@ class Attachment:
         """
         return self.queue_end_step()[1]()
 
-    def queue_end_step(self) -> tuple[Tensor, Callable[[], dict[str, float]]]:
-        """`end_step` without the wait: whether to apply the step, and its figures' reader."""
+    def queue_end_step(
+        self, finite: Tensor | None = None
+    ) -> tuple[Tensor, Callable[[], dict[str, float]]]:
+        """`end_step` without the wait: whether to apply the step, and its figures' reader.
+
+        `finite` says whether the gradients are. If they or the loss are not, only the budget moves.
+        """
         self.steps_done += 1
+        sound, terms = self._objective.end_step()
+        sound = sound if finite is None else sound & finite
         if self.gates is not None:
-            self.gates.end_step(self.steps_done)
+            self.gates.end_step(self.steps_done, sound)
         budget = 1.0 if self.gates is None else self.gates.budget
         balancer = self._objective.balancer
-        balance = dict if balancer is None else balancer.end_step()
-        sound, terms = self._objective.end_step()
+        balance = dict if balancer is None else balancer.end_step(sound)
         return sound, lambda: {**terms(), "gateskip/budget": budget, **balance()}
 
     def calibrate(self, batches: Sequence[Mapping[str, Tensor]]) -> float:

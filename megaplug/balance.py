@@ -99,8 +99,8 @@ class Balancer:
         return torch.stack(losses).mean()
 
     @torch.no_grad()
-    def end_step(self) -> Callable[[], dict[str, float]]:
-        """Sums the step's loads over the ranks and moves the biases. The result describes them."""
+    def end_step(self, sound: Tensor) -> Callable[[], dict[str, float]]:
+        """Sums the step's loads over the ranks and, if it is `sound`, moves the biases."""
         totals = self._over_ranks(self._this_step)
         self._last_step = staged = Staged(totals)
         self._this_step, self._pass = {}, None
@@ -110,6 +110,7 @@ class Balancer:
                 continue
             # The sign of (mean load - load), in whole numbers.
             move = (loads.sum() - loads * len(loads)).sign().to(bias.device) * self.bias_rate
+            move = move * sound.to(bias.device)
             if isinstance(bias, DTensor):
                 move = distribute_tensor(move, bias.device_mesh, bias.placements)
             bias.add_(move)

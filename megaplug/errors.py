@@ -25,9 +25,25 @@ class TrainingError(MegaplugError):
     """Training cannot go on."""
 
 
+class CheckpointError(TrainingError):
+    """A checkpoint cannot be written, or read."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files are not all there."""
+
+
 class ExportError(MegaplugError):
     """A model has no exact GGUF form, or llama.cpp disagrees with the file."""
 
 
 class TelemetryError(MegaplugError):
     """The GPU's sensors cannot be read."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal has ended the command. It is no Exception, so that nothing takes it for a fault."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal

@@ -13,7 +13,6 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from megaplug import ranks
 from megaplug.config import GateSkipConfig, ModelArguments
@@ -24,8 +23,9 @@ from megaplug.models.checkpoint import optional_file
 from megaplug.models.loading import load_config, load_weights
 from megaplug.models.remote_code import carry_code
 from megaplug.models.routers import has_added_biases
-from megaplug.models.structure import find_branches
-from megaplug.publishing import publishing
+from megaplug.models.saving import Parts, gathered, gathered_parts, save_parts
+from megaplug.models.structure import find_branches, unique_state
+from megaplug.publishing import make_durable, publishing
 
 # Version 2 is version 1 with selection biases that the model's own class lacks. Only a folder that
 # has them says 2, since a reader of version 1 would leave them out. Version 3 is likewise only for
@@ -80,20 +80,31 @@ def load(
 
 def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
     """Writes a model and its gates to a new folder. Every rank must call it, and rank 0 writes."""
-    weights = _whole_weights(model)
-    if ranks.rank() != 0:
-        return
-    folder = Path(folder).absolute()
+    state, prefix = unique_state(model), f"{ATTRIBUTE}."
+    of_gates = {
+        name.removeprefix(prefix): state.pop(name)
+        for name in list(state)
+        if name.startswith(prefix)
+    }
+    gate_weights, parts = gathered(of_gates), gathered_parts(state)
+    try:
+        if ranks.rank() == 0:
+            _write(model, parts, gate_weights, Path(folder).absolute(), tokenizer)
+    finally:
+        for _ in parts if ranks.world_size() > 1 else ():
+            pass  # the other ranks gather each one, whatever has become of the writing
+
+
+def _write(
+    model: Any, parts: Parts, gate_weights: dict[str, Tensor], folder: Path, tokenizer: Any
+) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise ModelError(f"{folder} exists already. Save to a new or empty folder.")
-    prefix = f"{ATTRIBUTE}."
-    gate_names = [name for name in weights if name.startswith(prefix)]
-    gate_weights = {name.removeprefix(prefix): weights.pop(name) for name in gate_names}
     gates = gates_of(model)
     version = 3 if gates and gates.config.kind != "scalar" else 2 if has_added_biases(model) else 1
     manifest: dict[str, Any] = {"format_version": version, "gateskip": None}
     with publishing(folder) as draft:
-        model.save_pretrained(draft, state_dict=weights)
+        save_parts(model, parts, draft)
         carry_code(model.config, draft)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
@@ -109,6 +120,7 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
         # safetensors writes for the owner alone, whatever the umask.
         for file in draft.glob("*.safetensors"):
             shutil.copymode(draft / MANIFEST, file)
+        make_durable(*draft.iterdir())
 
 
 def add_settled(folder: Path, constants: Constants) -> None:
@@ -212,17 +224,3 @@ def saved_constants(arguments: ModelArguments, skeleton: Any) -> Constants | Non
 
 def _sha256(file: str | Path) -> str:
     return hashlib.sha256(Path(file).read_bytes()).hexdigest()
-
-
-def _whole_weights(model: Any) -> dict[str, Tensor]:
-    """The state dict on rank 0's CPU, with a tied weight under its first name only."""
-    every_name = dict(model.named_parameters(remove_duplicate=False))
-    aliases = every_name.keys() - dict(model.named_parameters()).keys()
-    weights = {}
-    for name, tensor in model.state_dict().items():
-        if name in aliases:
-            continue
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        if ranks.rank() == 0:
-            weights[name] = whole.cpu().contiguous()
-    return weights

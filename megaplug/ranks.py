@@ -1,7 +1,14 @@
 """This process's place among the ranks. Without a process group it is rank 0 of 1."""
 
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
 import torch
 import torch.distributed as dist
+
+from megaplug.errors import MegaplugError
+
+Result = TypeVar("Result")
 
 
 def rank() -> int:
@@ -19,3 +26,28 @@ def summed(values: torch.Tensor) -> torch.Tensor:
     total = values.clone()
     dist.all_reduce(total)
     return total
+
+
+def highest(values: Sequence[int]) -> list[int]:
+    """Each value's highest over all ranks, found on the CPU. Every rank must call it."""
+    found = torch.tensor(values, dtype=torch.int64, device="cpu")
+    if world_size() > 1:
+        dist.all_reduce(found, dist.ReduceOp.MAX)
+    return found.tolist()
+
+
+def from_first(work: Callable[[], Result], group: Any = None) -> Result:
+    """Rank 0 does the work, and every rank gets its result or its error. All must call it."""
+    if world_size() == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = work()
+        except MegaplugError as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, 0, group, torch.device("cpu"))
+    if outcome[1] is not None:
+        raise outcome[1]
+    result: Result = outcome[0]
+    return result

@@ -18,15 +18,15 @@ _STUDENTS_OWN = ("output_router_logits", "output_hidden_states", "cache", "past_
 
 
 class Teacher:
-    """It is no part of the student's modules, so it is never sharded, trained or saved."""
+    """It is no part of the student's modules, so it is never trained or saved."""
 
     def __init__(self, model: Any, share: float) -> None:
         self.model, self.share = copy.deepcopy(model).eval().requires_grad_(False), share
-        self._placed: tuple[torch.device, torch.dtype] | None = None
+        self.placed: tuple[torch.device, torch.dtype] | None = None
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         """Gates, routers' biases and buffers, such as RoPE's frequencies, are not rounded."""
-        if self._placed == (device, dtype):
+        if self.placed == (device, dtype):
             return
         if self.model.device.type == "meta":
             raise TrainingError(
@@ -42,7 +42,7 @@ class Teacher:
             if weight.is_floating_point() and weight not in exact:
                 weight.data = weight.data.to(dtype)
         self.model.to(device)
-        self._placed = device, dtype
+        self.placed = device, dtype
 
     def lesson(self, inputs: dict[str, Any], like: Tensor, rule: LogitRule) -> Lesson:
         """For the chunked loss. `like` is the student's head, as it is computed with."""

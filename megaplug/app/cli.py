@@ -1,7 +1,9 @@
 """The way in from a command line. Nothing outside this package imports Hydra."""
 
+import argparse
 import dataclasses
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,15 +16,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megaplug.app import overrides, sizing
+from megaplug.app import overrides, signals, sizing
 from megaplug.config import JobConfig
-from megaplug.errors import ConfigError, MegaplugError
+from megaplug.errors import ConfigError, MegaplugError, Stopped
+from megaplug.redaction import names_a_secret, redacted
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the configs inside the package, a checkout beside it.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-INTERRUPTED = 130
+_SECRET_IGNORED = "Warning: {} is ignored, and kept out of the run's files. Set HF_TOKEN instead."
 
 
 def register() -> None:
@@ -43,6 +46,9 @@ def to_job(composed: DictConfig) -> JobConfig:
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     job = JobConfig.from_mapping(values)
+    for key in list(filter(names_a_secret, job.model.extra)):
+        del job.model.extra[key]
+        print(_SECRET_IGNORED.format(f"model.{key}"), file=sys.stderr)
     if job.wandb.mode == "auto" and os.environ.get("WANDB_MODE") in ("offline", "disabled"):
         job.wandb.mode = os.environ["WANDB_MODE"]
     return job
@@ -51,27 +57,33 @@ def to_job(composed: DictConfig) -> JobConfig:
 def main(command: str) -> None:
     """Runs `train`, `eval`, `generate` or `export` with the overrides on the command line."""
     register()
+    for secret in filter(overrides.is_secret, sys.argv[1:]):  # Hydra and W&B store the arguments
+        sys.argv.remove(secret)
+        print(_SECRET_IGNORED.format(secret.partition("=")[0]), file=sys.stderr)
     sys.argv[1:] = map(overrides.mended, sys.argv[1:])
+    program = _program()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # has Hydra raise its errors, so that we can word them
-    failures = []
+    failures, process = [], os.getpid()
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
     def run(composed: DictConfig) -> None:
+        register()  # a launcher may have brought this function to a new process
         try:
-            job = to_job(composed)
-            settings = HydraConfig.get()
-            _start(
-                command, job, Path(settings.runtime.output_dir), settings.mode == RunMode.MULTIRUN
-            )
+            with signals.raising():
+                _start(command, to_job(composed), HydraConfig.get(), program)
         except MegaplugError as error:  # caught here, so that a sweep's other jobs still run
-            print(f"Error: {error}", file=sys.stderr)
+            print(f"Error: {redacted(str(error))}", file=sys.stderr)
             failures.append(error)
+            if os.getpid() != process:
+                raise
 
     try:
         run()
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
         print("Interrupted.", file=sys.stderr)
-        sys.exit(INTERRUPTED)
+        sys.exit(128 + (error.signal if isinstance(error, Stopped) else signal.SIGINT))
+    except MegaplugError as error:
+        sys.exit(f"Error: {redacted(str(error))}")
     except OverrideParseException as error:
         sys.exit(
             f"Error: cannot read the override {error.override}. Quote each text inside a list, and "
@@ -85,13 +97,26 @@ def main(command: str) -> None:
         sys.exit(1)
 
 
-def _start(command: str, job: JobConfig, folder: Path, sweeping: bool) -> None:
+def _program() -> list[str]:
+    """The command line without its overrides, which in a sweep are not one job's."""
+    parser = argparse.ArgumentParser(add_help=False)
+    for name in ("dir", "name", "path"):
+        parser.add_argument(f"--config-{name}", f"-c{name[0]}", dest=name)
+    parser.add_argument("--cfg", "-c")
+    flags = vars(parser.parse_known_args()[0])
+    given = [f"--config-{name}={flags[name]}" for name in ("dir", "name", "path") if flags[name]]
+    return [sys.executable, sys.argv[0], *given]
+
+
+def _start(command: str, job: JobConfig, settings: Any, program: list[str]) -> None:
     # These bring torch, which `--help` and a wrong value do not wait for.
     from megaplug.app import launch, saved_model, train
 
-    if sweeping and launch.launched_externally():
+    folder, sweeping = Path(settings.runtime.output_dir), settings.mode == RunMode.MULTIRUN
+    if not launch.join_submitit() and sweeping and launch.launched_externally():
         raise ConfigError("A sweep cannot run under torchrun. Start it with parallel.nproc.")
     if command == "train":
-        train.run(job, folder)
+        searched = [one for one in settings.overrides.hydra if "hydra.searchpath=" in one]
+        train.run(job, folder, [*program, *settings.overrides.task, *searched])
     elif launch.is_first_process():  # the other commands use one device
         saved_model.run(command, job, folder)

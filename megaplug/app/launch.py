@@ -1,16 +1,19 @@
-"""Starts the ranks, or joins those that torchrun or `accelerate launch` has started."""
+"""Starts the ranks, or joins those that torchrun, `accelerate launch` or submitit has started."""
 
+import datetime
+import functools
 import os
-import tempfile
-from collections.abc import Callable
-from multiprocessing.queues import SimpleQueue
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
 
-from megaplug.errors import ConfigError, MegaplugError, TrainingError
+from megaplug.app.spawning import spawn
+from megaplug.config import ParallelConfig
+from megaplug.errors import ConfigError
 
 Worker = Callable[[torch.device], None]
 
@@ -42,72 +45,71 @@ def local_device(local_rank: int | None = None) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
-def launch(worker: Worker, world_size: int) -> None:
+def join_submitit() -> bool:
+    """Whether this is a task of Hydra's submitit launcher. A job's several tasks become ranks."""
+    if "SUBMITIT_EXECUTOR" not in os.environ or "submitit" not in sys.modules:
+        return False
+    from submitit.helpers import TorchDistributedEnvironment
+
+    if (tasks := TorchDistributedEnvironment()).world_size > 1:
+        gpus = torch.cuda.device_count() or 1  # Slurm may show each task only its own
+        os.environ.setdefault("MASTER_ADDR", tasks.master_addr)
+        os.environ.setdefault("MASTER_PORT", str(tasks.master_port))
+        os.environ.update(
+            RANK=str(tasks.rank),
+            WORLD_SIZE=str(tasks.world_size),
+            LOCAL_RANK=str(tasks.local_rank % gpus),
+        )
+    return True
+
+
+@contextmanager
+def joined(config: ParallelConfig) -> Iterator[None]:
+    """Ranks that a launcher has started form their group at once, to agree on the run folder."""
+    with _group(local_device(), config) if launched_externally() else nullcontext():
+        yield
+
+
+def launch(worker: Worker, world_size: int, config: ParallelConfig | None = None) -> None:
     """Calls `worker` once on every rank, inside a process group. A lone rank gets one too."""
     if launched_externally():
-        _in_group(worker, local_device())
+        worker(local_device())
     elif world_size == 1:
         launch_alone(worker)
     else:
-        _spawn(worker, world_size)
+        spawn(functools.partial(_as_rank, worker, config or ParallelConfig()), world_size)
 
 
 def launch_alone(worker: Worker) -> None:
     """Calls `worker` in a group of this process alone, whoever started it."""
-    _in_group(
-        worker,
-        local_device(None if launched_externally() else 0),
-        store=dist.HashStore(),
-        rank=0,
-        world_size=1,
-    )
+    device = local_device(None if launched_externally() else 0)
+    with _group(device, ParallelConfig(), store=dist.HashStore(), rank=0, world_size=1):
+        worker(device)
 
 
 def leave_group() -> None:
     """From here on this process works alone, so it may use the cores of the ranks beside it."""
+    if not dist.is_initialized():
+        return
     if not launched_externally():
         torch.set_num_threads(torch.get_num_threads() * dist.get_world_size())
     dist.destroy_process_group()
 
 
-def _in_group(worker: Worker, device: torch.device, **group: Any) -> None:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    backend = "gloo"
-    if device.type == "cuda":  # callbacks add up on the CPU, where no queued step holds them up
-        backend = "nccl" if group.get("world_size") == 1 else "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, **group)
-    try:
+def _as_rank(worker: Worker, config: ParallelConfig, **group: Any) -> None:
+    with _group(device := local_device(group["rank"]), config, **group):
         worker(device)
+
+
+@contextmanager
+def _group(device: torch.device, config: ParallelConfig, **group: Any) -> Iterator[None]:
+    backend, timeout = "gloo", datetime.timedelta(minutes=config.timeout_minutes)
+    if device.type == "cuda":  # callbacks add up on the CPU, where no queued step holds them up
+        torch.cuda.set_device(device)
+        backend = "nccl" if group.get("world_size") == 1 else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, timeout=timeout, **group)
+    try:
+        yield
     finally:
         if dist.is_initialized() and dist.get_world_size() == 1:
             leave_group()  # with more, the process exits: leaving could wait on the others
-
-
-def _spawn(worker: Worker, world_size: int) -> None:
-    errors = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    # The ranks meet through a file, so that no port can be taken.
-    with tempfile.TemporaryDirectory(prefix="megaplug-") as folder:
-        arguments = (worker, world_size, os.path.join(folder, "store"), errors)
-        try:
-            torch.multiprocessing.start_processes(_rank_main, arguments, nprocs=world_size)
-        except (
-            torch.multiprocessing.ProcessExitedException,
-            torch.multiprocessing.ProcessRaisedException,
-        ) as failure:
-            error = (
-                TrainingError(f"A rank has failed. {failure}") if errors.empty() else errors.get()
-            )
-            raise error from None
-
-
-def _rank_main(
-    rank: int, worker: Worker, world_size: int, store_path: str, errors: "SimpleQueue[Exception]"
-) -> None:
-    torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
-    store = dist.FileStore(store_path, world_size)
-    try:
-        _in_group(worker, local_device(rank), store=store, rank=rank, world_size=world_size)
-    except MegaplugError as error:
-        errors.put(error)
-        raise SystemExit(1) from None

@@ -1,34 +1,82 @@
 """Opens a command's run folder and its log."""
 
-import dataclasses
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import logging
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import transformers
 
-from megaplug.app.launch import is_first_process
+from megaplug import ranks
+from megaplug.app import launch
+from megaplug.app.overrides import setting_of
+from megaplug.app.resuming import Start, described, find_start
 from megaplug.config import JobConfig
 from megaplug.reporting.console import logging_to
 from megaplug.reporting.run_folder import RunFolder
+from megaplug.training.checkpoints.folders import listed
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
 def claimed_folder(command: str, job: JobConfig, path: Path) -> Iterator[RunFolder]:
-    """The run folder, which the first process keeps other runs out of until the command ends."""
-    folder, first = RunFolder(path), is_first_process()
+    """A run folder without results, which other runs are kept out of until the command ends."""
+    folder = RunFolder(path)
     folder.refuse_if_used()
-    with folder.locked() if first else nullcontext():
-        if first:
-            folder.write_config(command, dataclasses.asdict(job))
+    with folder.locked():
+        folder.write_config(command, described(job))
         yield folder
 
 
 @contextmanager
-def logging_if(first: bool, folder: RunFolder) -> Iterator[None]:
+def folder_for_training(job: JobConfig, path: Path) -> Iterator[tuple[RunFolder, Start]]:
+    """The same for a run that may be resumed. Rank 0's folder is everyone's: under a launcher,
+    Hydra stamps each process's with its own time."""
+    with ExitStack() as stack:
+
+        def claim() -> tuple[RunFolder, Start]:
+            stack.enter_context((folder := RunFolder(path)).locked())
+            start = find_start(folder, job)
+            if not (start.checkpoint or start.trained or folder.metrics.exists()):
+                folder.write_config("train", described(job))
+            return folder, start
+
+        folder, start = ranks.from_first(claim)
+        if folder.path != path:
+            with suppress(OSError):
+                path.rmdir()
+        yield folder, start
+
+
+@contextmanager
+def logging_if(first: bool, folder: RunFolder | None) -> Iterator[None]:
     """Only the first process logs. The others would say the same."""
     transformers.logging.disable_progress_bar()
     if not first:
         transformers.logging.set_verbosity_error()
-    with logging_to(folder.log if first else None):
+    with logging_to(folder.log if first and folder else None, shown=first):
         yield
+
+
+@contextmanager
+def telling_how_to_resume(command: Sequence[str], folder: RunFolder, first: bool) -> Iterator[None]:
+    """At the start, and again if the run ends early with something to go on from."""
+
+    def tell(opening: str) -> None:
+        line = shlex.join([*command, setting_of("hydra.run.dir", str(folder.path))])
+        how = " (under your launcher, for several nodes)" if launch.launched_externally() else ""
+        with logging_to(folder.log if first and command else None):
+            log.info("%s, run this in %s%s:\n  %s", opening, os.getcwd(), how, line)
+
+    tell("To resume after a stop")
+    try:
+        yield
+    except BaseException:
+        if folder.model.exists():
+            tell("The trained model is safe in model/. To finish the run")
+        elif listed(folder.checkpoints):
+            tell("To resume")
+        raise

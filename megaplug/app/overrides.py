@@ -1,4 +1,4 @@
-"""Mends two kinds of override that Hydra would refuse with advice that does not help."""
+"""Writes overrides, and mends those that Hydra would refuse with advice that does not help."""
 
 import dataclasses
 import re
@@ -8,6 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from megaplug.config import JobConfig
+from megaplug.redaction import names_a_secret
 
 _SETTING = re.compile(r"(?P<plus>\+*)(?P<key>\w+(\.\w+)+)=(?P<value>.*)", re.DOTALL)
 
@@ -26,6 +27,18 @@ def mended(argument: str) -> str:
     if not plus and not key.startswith("hydra.") and not _in_schema(key):
         plus = "++"
     return f"{plus}{key}={value}"
+
+
+def setting_of(key: str, text: str) -> str:
+    """The override that gives a key this very text."""
+    if re.fullmatch(r"/[\w./+-]*", text, re.ASCII):
+        return f"{key}={text}"
+    return f"{key}='" + text.replace("'", "\\'").replace("${", "\\${") + "'"
+
+
+def is_secret(argument: str) -> bool:
+    match = _SETTING.fullmatch(argument)
+    return bool(match and match["key"].startswith("model.") and names_a_secret(match["key"][6:]))
 
 
 def _parses(argument: str) -> bool:

@@ -38,6 +38,7 @@ class Plan:
     train_rows: Rows
     eval_rows: list[Row]
     export_obstacle: str | None
+    digests: dict[str, str]  # of the rows to train on, and of those to score
     packs: Packs | None = None  # the training rows, if they are packed
 
     def with_more_rows(self, rows: list[Row]) -> "Plan":
@@ -55,6 +56,11 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
             f"train.batch_size cannot be {job.train.batch_size}. "
             f"Allowed: a multiple of the {world_size} ranks (parallel.nproc)."
         )
+    if world_size % job.parallel.replicas:
+        raise ConfigError(
+            f"parallel.replicas cannot be {job.parallel.replicas}. "
+            f"Allowed: a divisor of the {world_size} ranks."
+        )
     setting, skeleton = settle(_without_new_teacher(job), folder, world_size)
     _rehearse(setting, skeleton)
     reason = export_obstacle(setting, skeleton) if job.export.enabled else None
@@ -66,7 +72,9 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
     check_token_ids(corpus.train, skeleton)
     check_token_ids(corpus.held_out, skeleton)
     packs = Packs(corpus.train, job.data.seq_len) if job.data.packing else None
-    plan = Plan(setting, world_size, corpus.train, eval_rows, reason, packs)
+    scored = f"{corpus.held_out.digest()}:{len(eval_rows)}"
+    digests = {"train": corpus.train.digest(), "eval": scored}
+    plan = Plan(setting, world_size, corpus.train, eval_rows, reason, digests, packs)
     _announce(plan, skeleton)
     return plan
 

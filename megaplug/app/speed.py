@@ -99,13 +99,17 @@ def kernels(setting: Setting, model: Any) -> Iterator[None]:
 def explaining_failures(setting: Setting) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise TrainingError(
-            f"The GPU is out of memory. Lower train.micro_batch_size (now {setting.rows_at_once}) "
-            "or data.seq_len, set model.enable_chunk_loss=true or train.recompute=true, "
-            "or use more GPUs. A teacher is whole on each: gateskip.distill_weight=0 has none."
-        ) from None
     except BackendCompilerFailed as error:
         raise TrainingError(
             f"The blocks could not be compiled. Set train.compile=false. {error.inner_exception}"
+        ) from None
+    except (MemoryError, RuntimeError) as error:
+        on_gpu = isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of mem" in str(error)
+        if not (on_gpu or isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
+            raise
+        more = " If the weights do not fit, use more GPUs or parallel.cpu_offload=true." * on_gpu
+        raise TrainingError(
+            f"The {'GPU' if on_gpu else 'machine'} is out of memory. Lower train.micro_batch_size "
+            f"(now {setting.rows_at_once}) or data.seq_len, or set model.enable_chunk_loss=true or "
+            f"train.recompute=true. gateskip.distill_weight=0 needs no teacher.{more}"
         ) from None

@@ -4,29 +4,30 @@ import dataclasses
 import functools
 import gc
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from megaplug import model_folder, ranks
-from megaplug.app import saved_model, speed, ungating
+from megaplug.app import launch, saved_model, signals, speed, ungating
+from megaplug.app.assembly import assemble
 from megaplug.app.exporting import export
 from megaplug.app.generated_text import generated_rows
-from megaplug.app.launch import is_first_process, launch, leave_group
-from megaplug.app.opening import claimed_folder, logging_if
+from megaplug.app.opening import folder_for_training, logging_if, telling_how_to_resume
 from megaplug.app.preflight import Plan, plan_training
+from megaplug.app.resuming import Start, described, require_same_text
 from megaplug.attachment import Attachment
 from megaplug.config import JobConfig
 from megaplug.data.batches import Batch, packed_micro_batches, sample_batch, shuffled_steps
 from megaplug.data.rows import spread
+from megaplug.errors import Stopped
 from megaplug.evaluation.perplexity import score
 from megaplug.gateskip.calibration import calibrate
-from megaplug.gateskip.gates import gates_of
 from megaplug.models.flops import training_flops
-from megaplug.models.freezing import freeze
 from megaplug.reporting.reporter import Reporter
 from megaplug.reporting.wandb_view import WandbView
 from megaplug.training.callbacks import Callback, Metrics
@@ -35,82 +36,169 @@ from megaplug.training.callbacks.gate_statistics import GateStatistics
 from megaplug.training.callbacks.power import PowerMonitor
 from megaplug.training.callbacks.profiler import Profiler
 from megaplug.training.callbacks.speed import Speed
+from megaplug.training.checkpoints import folders
+from megaplug.training.checkpoints.saver import Saver
+from megaplug.training.checkpoints.tensors import read_whole
 from megaplug.training.loop import train
-from megaplug.training.sharding import shard
 
 log = logging.getLogger(__name__)
 
+GENERATED_ROWS = "data.generated_rows"  # their name in a checkpoint
 
-def run(job: JobConfig, path: Path) -> None:
-    with claimed_folder("train", job, path) as folder:
-        with logging_if(is_first_process(), folder):
+
+def run(job: JobConfig, path: Path, command: Sequence[str] = ()) -> None:
+    """`command` is the one that the user gave, without its run folder."""
+    first = launch.is_first_process()
+    with launch.joined(job.parallel), folder_for_training(job, path) as (folder, start):
+        if start.finished:
+            with logging_if(first, None):
+                log.info("The run in %s is finished already. Nothing was changed.", folder.path)
+            return
+        with logging_if(first, folder):
             plan = plan_training(job, folder)
-        launch(functools.partial(_run_rank, plan), plan.world_size)
+            require_same_text(start, plan.digests, job)
+            plan = _with_a_shared_folder(plan, start)
+        with telling_how_to_resume(command, folder, first):
+            if start.trained:
+                launch.leave_group()
+                if first:
+                    _run_rank(plan, start, launch.local_device())
+            else:
+                launch.launch(
+                    functools.partial(_run_rank, plan, start), plan.world_size, job.parallel
+                )
 
 
-def _run_rank(plan: Plan, device: torch.device) -> None:
+def _with_a_shared_folder(plan: Plan, start: Start) -> Plan:
+    """Records the run, and looks whether every rank can see that."""
+    job, folder = plan.setting.job, plan.setting.folder
+    record = {"id": start.run_id, "data": plan.digests}
+    ranks.from_first(lambda: folder.write_config("train", described(job), record))
+    for warning in start.warnings:
+        log.warning("%s", warning)
+    if not ranks.highest([folder.read_record().get("id") != start.run_id])[0]:
+        return plan
+    log.warning("Not every node sees %s, so this run saves no checkpoints.", folder.path)
+    job = dataclasses.replace(job, checkpoint=dataclasses.replace(job.checkpoint, enabled=False))
+    return dataclasses.replace(plan, setting=dataclasses.replace(plan.setting, job=job))
+
+
+def _run_rank(plan: Plan, start: Start, device: torch.device) -> None:
     job, folder = plan.setting.job, plan.setting.folder
     first = ranks.rank() == 0
     with logging_if(first, folder):
+        if first:
+            folders.remove_drafts(folder.checkpoints)
+        plan, figures = _with_generated_rows(plan, start, device)
+        if not first:
+            _train_and_save(plan, start, device, figures, lambda _: None, lambda _: None)
+            launch.leave_group()
+            return
+        if start.trained:
+            log.info("The model is trained already, so only the stages after that run again.")
+            figures = folder.without_exports()
+        else:
+            earlier = start.checkpoint.path.parents[1] if start.checkpoint else None
+            folder.keep_metrics(start.step, earlier)
+        name, history = job.model.model_id, folder.read_metrics()
+        wandb = WandbView(job.wandb, name, described(job), folder.path, start.run_id, history)
+        with Reporter(folder, wandb, job.train.steps) as reporter:
+            if start.trained:
+                reporter.record(figures)
+            else:
+                _train_and_save(plan, start, device, figures, reporter.step, reporter.record)
+                launch.leave_group()
+                gc.collect()  # hooks keep the sharded model in a cycle
+            with speed.explaining_failures(plan.setting):
+                _after_training(plan, device, reporter)
+        folder.mark_finished()
+
+
+def _with_generated_rows(plan: Plan, start: Start, device: torch.device) -> tuple[Plan, Metrics]:
+    """Also the figures from before the first step, as far as they still hold."""
+    if start.checkpoint is None:
         with speed.explaining_failures(plan.setting):
             generated, figures = generated_rows(plan.setting, plan.train_rows, device)
-        plan = plan.with_more_rows(generated)
-        if not first:
-            _train_and_save(plan, device, report=lambda _: None)
-            leave_group()
-            return
-        wandb = WandbView(job.wandb, job.model.model_id, dataclasses.asdict(job), folder.path)
-        with Reporter(folder, wandb, job.train.steps) as reporter:
-            reporter.record(figures | _train_and_save(plan, device, reporter.step))
-            leave_group()
-            gc.collect()  # hooks keep the sharded model in a cycle
-            _after_training(plan, device, reporter)
+        return plan.with_more_rows(generated), figures
+    figures = dict(start.checkpoint.manifest["figures"])
+    if start.checkpoint.manifest["data"]["eval"] != plan.digests["eval"]:
+        figures.pop("eval/perplexity_before", None)
+    rows = read_whole(GENERATED_ROWS, start.checkpoint.path)
+    return plan.with_more_rows([] if rows is None else list(rows.numpy())), figures
 
 
-def _train_and_save(plan: Plan, device: torch.device, report: Callable[[Metrics], None]) -> Metrics:
+def _train_and_save(
+    plan: Plan,
+    start: Start,
+    device: torch.device,
+    figures: Metrics,
+    report: Callable[[Metrics], None],
+    record: Callable[[Metrics], None],
+) -> None:
     setting, job = plan.setting, plan.setting.job
-    torch.manual_seed(job.train.seed)
-    model = setting.load_model(torch.float32)
-    freeze(model, job.model.freeze)
-    if (given_gates := gates_of(model)) is not None:
-        given_gates.requires_grad_(True)  # `freeze` is for the backbone
-    figures: Metrics = {}
     with speed.explaining_failures(setting):
-        # A model's own gates keep their budget until it is scored.
-        first = given_gates.budget if given_gates else job.gateskip.budget_start
-        held = dataclasses.replace(job.gateskip, budget_start=first, budget_warmup_steps=1)
-        attachment = setting.attach(model, held)
-        speed.prepare(setting, model, device)
-        shard(model, device, setting.dtype)
-        gates = attachment.gates
+        model, attachment, had_gates = assemble(setting, device)
         torch.manual_seed(job.train.seed + ranks.rank())  # for dropout
+        if start.checkpoint is None:
+            figures |= _before_training(plan, model, attachment, had_gates, device)
+        else:
+            log.info("Resuming after step %d, from %s.", start.step, start.checkpoint.path)
+            if attachment.gates is not None:
+                attachment.gates.restart(job.gateskip)
 
-        if plan.eval_rows:
-            log.info("Scoring the model before training.")
-            with gates.bypassed() if gates and not given_gates else nullcontext():
-                before = score(model, setting.batches(plan.eval_rows, device))
-            figures["eval/perplexity_before"] = before.perplexity
-        if gates is not None:
-            gates.restart(job.gateskip)
-            if job.gateskip.priming_tokens and not given_gates:
-                log.info("Measuring how much each branch matters.")
-                attachment.prime(sample_batch(plan.train_rows, job.gateskip.priming_tokens, device))
-            if gates.budget < 1:
-                calibrate(model, gates, _calibration_batches(plan, device), others=False)
-
-        batches, callbacks = _batches(plan, device), _callbacks(plan, model, attachment, device)
-        with speed.kernels(setting, model):
-            figures |= train(
-                model, attachment, batches, job.train.steps, job.optim, callbacks, report
+        batches = _batches(plan, _rows_done(plan, start, start.step), device)
+        callbacks = _callbacks(plan, start, model, attachment, device)
+        with speed.kernels(setting, model), signals.noting() as signal:
+            describe = functools.partial(_describe, plan, start, dict(figures))
+            saver = Saver(
+                setting.folder.checkpoints, job.checkpoint, describe, signal, start.checkpoint
             )
+            arguments = batches, job.train.steps, job.optim, callbacks, report
+            figures |= train(model, attachment, *arguments, saver, job.train.max_bad_steps)
+        if signal():  # it came during the last save
+            raise Stopped(signal())
 
+        if (gates := attachment.gates) is not None:
+            kept = attachment.calibrate(_calibration_batches(plan, device))
+            figures |= {"gateskip/calibration_kept": kept, "gateskip/budget": gates.budget}
+        record(figures)
+        model_folder.save(model, setting.folder.model, tokenizer=setting.tokenizer)
+
+
+def _before_training(
+    plan: Plan, model: Any, attachment: Attachment, had_gates: bool, device: torch.device
+) -> Metrics:
+    gates, config, figures = attachment.gates, plan.setting.job.gateskip, {}
+    if plan.eval_rows:
+        log.info("Scoring the model before training.")
+        with gates.bypassed() if gates and not had_gates else nullcontext():
+            before = score(model, plan.setting.batches(plan.eval_rows, device))
+        figures["eval/perplexity_before"] = before.perplexity
     if gates is not None:
-        figures["gateskip/calibration_kept"] = attachment.calibrate(
-            _calibration_batches(plan, device)
-        )
-        figures["gateskip/budget"] = gates.budget
-    model_folder.save(model, setting.folder.model, tokenizer=setting.tokenizer)
+        gates.restart(config)
+        if config.priming_tokens and not had_gates:
+            log.info("Measuring how much each branch matters.")
+            attachment.prime(sample_batch(plan.train_rows, config.priming_tokens, device))
+        if gates.budget < 1:
+            calibrate(model, gates, _calibration_batches(plan, device), others=False)
     return figures
+
+
+def _rows_done(plan: Plan, start: Start, step: int) -> int:
+    before: int = start.checkpoint.manifest["rows_done"] if start.checkpoint else 0
+    return before + (step - start.step) * plan.setting.job.train.batch_size
+
+
+def _describe(
+    plan: Plan, start: Start, figures: Metrics, step: int
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """What a checkpoint holds beside the state of the training."""
+    if ranks.rank() == 0:
+        plan.setting.folder.secure_metrics()
+    manifest = {"config": described(plan.setting.job), "data": plan.digests, "figures": figures}
+    generated = plan.train_rows.more
+    tensors = {GENERATED_ROWS: torch.from_numpy(np.stack(generated))} if generated else {}
+    return manifest | {"rows_done": _rows_done(plan, start, step)}, tensors
 
 
 def _calibration_batches(plan: Plan, device: torch.device) -> list[Batch]:
@@ -120,27 +208,26 @@ def _calibration_batches(plan: Plan, device: torch.device) -> list[Batch]:
     return plan.setting.batches(rows, device)
 
 
-def _batches(plan: Plan, device: torch.device) -> Iterator[list[Batch]]:
+def _batches(plan: Plan, rows_done: int, device: torch.device) -> Iterator[list[Batch]]:
     setting, config = plan.setting, plan.setting.job.train
     if plan.packs is None:
-        steps = shuffled_steps(plan.train_rows, config.batch_size, config.seed)
+        steps = shuffled_steps(plan.train_rows, config.batch_size, config.seed, rows_done)
         return (setting.batches(rows, device) for rows in steps)
     return (
         packed_micro_batches(packs, setting.rows_at_once, setting.job.data.seq_len, device)
-        for packs in shuffled_steps(plan.packs, config.batch_size, config.seed)
+        for packs in shuffled_steps(plan.packs, config.batch_size, config.seed, rows_done)
     )
 
 
 def _callbacks(
-    plan: Plan, model: Any, attachment: Attachment, device: torch.device
+    plan: Plan, start: Start, model: Any, attachment: Attachment, device: torch.device
 ) -> list[Callback]:
     config, lengths = plan.setting.job.train, plan.train_rows.lengths
     tokens_around = float((lengths * lengths).sum() / lengths.sum())
     callbacks: list[Callback] = [Speed(training_flops(model, tokens_around), device), FrozenHeap()]
-    if config.profile_steps and ranks.rank() == 0:
-        callbacks.append(
-            Profiler(plan.setting.folder.trace, config.profile_steps, config.steps, device)
-        )
+    if config.profile_steps and ranks.rank() == 0 and start.step < config.steps:
+        path = plan.setting.folder.trace
+        callbacks.append(Profiler(path, config.profile_steps, config.steps, device, start.step))
     if attachment.gates is not None:
         callbacks.append(GateStatistics(attachment.gates))
     if (throttle := plan.setting.job.throttle).enabled:

@@ -14,7 +14,7 @@ import torch
 from megaplug import model_folder
 from megaplug.app import launch, speed
 from megaplug.app.setting import Setting
-from megaplug.config import GateSkipConfig, JobConfig
+from megaplug.config import GateSkipConfig, JobConfig, ParallelConfig
 from megaplug.data.batches import shuffled_steps
 from megaplug.data.rows import Row
 from megaplug.errors import ConfigError
@@ -103,7 +103,7 @@ def _heal(
     attachment = setting.attach(model, GateSkipConfig(enabled=False))
     model.forward.teacher = teacher
     speed.prepare(setting, model, device)
-    shard(model, device, setting.dtype)
+    shard(model, device, setting.dtype, ParallelConfig(cpu_offload=job.parallel.cpu_offload))
 
     order = shuffled_steps(rows, job.train.batch_size, job.train.seed + 1)
     batches, progress = (setting.batches(step, device) for step in order), ProgressBar(steps)

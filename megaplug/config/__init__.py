@@ -2,6 +2,7 @@
 
 from megaplug.config.gateskip import GateSkipConfig
 from megaplug.config.job import (
+    CheckpointConfig,
     DataConfig,
     EvalConfig,
     ExportConfig,
@@ -16,6 +17,7 @@ from megaplug.config.model import ChunkLossPlanConfig, LossArguments, ModelArgum
 from megaplug.config.throttle import ThrottleConfig
 
 __all__ = [
+    "CheckpointConfig",
     "ChunkLossPlanConfig",
     "DataConfig",
     "EvalConfig",

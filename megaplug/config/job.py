@@ -36,6 +36,7 @@ class TrainConfig(Section):
     compile: bool | None = None
     recompute: bool = False
     profile_steps: int = option(0, at_least=0)
+    max_bad_steps: int = option(3, at_least=1)
 
 
 @dataclass
@@ -55,6 +56,19 @@ class OptimConfig(Section):
 @dataclass
 class ParallelConfig(Section):
     nproc: int | None = option(None, at_least=1)
+    replicas: int = option(1, at_least=1)
+    cpu_offload: bool = False
+    timeout_minutes: float = option(30.0, above=0)
+
+
+@dataclass
+class CheckpointConfig(Section):
+    enabled: bool = True
+    every: int | None = option(None, at_least=0)
+    minutes: float | None = option(15.0, at_least=0)
+    keep: int | None = option(2, at_least=1)
+    resume: str = "auto"
+    may_change: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -110,6 +124,7 @@ class JobConfig(Section):
     generate: GenerateConfig = field(default_factory=GenerateConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
 
     def asked_budgets(self) -> dict[str, list[float]]:
         """By key, the budgets that a trained model is to be run at besides its own."""

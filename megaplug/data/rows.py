@@ -30,18 +30,18 @@ class Rows(Sequence[Row]):
         self, path: Path, table: npt.NDArray[Any], highest: int, more: Sequence[Row] = ()
     ) -> None:
         """`table` is of ROW_PLACE, and `highest` the file's highest token id."""
-        self._path, self.table, self.highest, self._more = path, table, highest, more
+        self._path, self.table, self.highest, self.more = path, table, highest, more
         self._map: mmap.mmap | None = None
         self._reads = 0
 
     @property
     def lengths(self) -> npt.NDArray[np.int64]:
-        more = np.array([len(row) for row in self._more], np.int64)
+        more = np.array([len(row) for row in self.more], np.int64)
         return np.concatenate([self.table["length"], more])
 
     @property
     def targets(self) -> int:
-        return int(self.table["targets"].sum(dtype=np.int64)) + count_targets(self._more)
+        return int(self.table["targets"].sum(dtype=np.int64)) + count_targets(self.more)
 
     def digest(self) -> str:
         """Of the file's rows, in their order."""
@@ -52,10 +52,10 @@ class Rows(Sequence[Row]):
         return Rows(self._path, self.table[which], self.highest)
 
     def with_more(self, rows: Sequence[Row]) -> "Rows":
-        return Rows(self._path, self.table, self.highest, [*self._more, *rows])
+        return Rows(self._path, self.table, self.highest, [*self.more, *rows])
 
     def __len__(self) -> int:
-        return len(self.table) + len(self._more)
+        return len(self.table) + len(self.more)
 
     @overload
     def __getitem__(self, index: int) -> Row: ...
@@ -66,7 +66,7 @@ class Rows(Sequence[Row]):
         if isinstance(places, range):
             return [self[place] for place in places]
         if places >= len(self.table):
-            return self._more[places - len(self.table)]
+            return self.more[places - len(self.table)]
         if self._map is None:
             with self._path.open("rb") as file:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

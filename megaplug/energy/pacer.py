@@ -1,5 +1,7 @@
 """Acts on the throttler's requests by pausing between steps, and keeps the account of slowdown."""
 
+from typing import Any
+
 from megaplug.config import ThrottleConfig
 from megaplug.energy.throttler import SLOWEST, WHEN_HOT
 
@@ -53,6 +55,18 @@ class Pacer:
             "slo_breaks": self._breaks,
             "limit_windows": self._limit_windows,
         }
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "pace": self.pace,
+            "counts": [self._windows, self._breaks, self._limit_windows],
+            "window": [self._work_s, self._pause_s, self._limited],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.pace = state["pace"]
+        self._windows, self._breaks, self._limit_windows = state["counts"]
+        self._work_s, self._pause_s, self._limited = state["window"]
 
     def _spare_s(self) -> float:
         return self._work_s * self.cfg.max_slowdown_pct / 100 - self._pause_s

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,6 +47,19 @@ class PredictiveThrottler:
         """Notes what a training step cost, and whether it really ran below full speed."""
         self._joules[slowed] += energy_j
         self._tokens[slowed] += tokens
+
+    def state(self) -> dict[str, Any]:
+        """The account so far, as JSON. Readings would be stale by the time it is restored."""
+        return {
+            "throttles": self._throttles,
+            "max_predicted_w": self._max_predicted_w,
+            "work": [[self._joules[slowed], self._tokens[slowed]] for slowed in (False, True)],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._throttles, self._max_predicted_w = state["throttles"], state["max_predicted_w"]
+        for slowed, work in zip((False, True), state["work"], strict=True):
+            self._joules[slowed], self._tokens[slowed] = work
 
     def report(self) -> dict[str, float]:
         """`throttles` counts readings that asked for less speed.

@@ -14,20 +14,27 @@ INPUT_COLUMNS = ("power_avg_w", "util_pct", "temp_c")
 
 
 class TraceWriter:
-    """Writes readings with time and energy counted from the first."""
+    """Writes readings with time and energy counted from the first, or on from a file's last."""
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("w", newline="", buffering=1, encoding="utf-8")
+        whole = path.read_bytes().rpartition(b"\n")[0] if path.exists() else b""
+        self._file = path.open("a", newline="", buffering=1, encoding="utf-8")
+        self._file.truncate(len(whole) + bool(whole))
         self._rows = csv.writer(self._file, lineterminator="\n")
-        self._rows.writerow(["time_s", *INPUT_COLUMNS, "energy_j"])
+        self._time_s = self._energy_j = 0.0
+        if not whole:
+            self._rows.writerow(["time_s", *INPUT_COLUMNS, "energy_j"])
+        elif b"\n" in whole:
+            time_s, *_, energy_j = whole.rpartition(b"\n")[2].split(b",")
+            self._time_s, self._energy_j = float(time_s) + PERIOD_S, float(energy_j or 0)
         self._first: Reading | None = None
 
     def write(self, reading: Reading) -> None:
         first = self._first = self._first or reading
         energy_j = None
         if reading.energy_j is not None and first.energy_j is not None:
-            energy_j = round(reading.energy_j - first.energy_j, 3)
-        time_s = round(reading.time_s - first.time_s, 3)
+            energy_j = round(self._energy_j + reading.energy_j - first.energy_j, 3)
+        time_s = round(self._time_s + reading.time_s - first.time_s, 3)
         self._rows.writerow([time_s, reading.power_w, reading.util_pct, reading.temp_c, energy_j])
 
     def close(self) -> None:

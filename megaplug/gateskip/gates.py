@@ -126,18 +126,32 @@ class Gates(nn.Module):
         if self.budget >= 1:
             self.threshold.fill_(-math.inf)
 
-    def end_step(self, steps_done: int) -> None:
-        """Moves the budget, and sets the next step's threshold from this step's gates."""
+    def end_step(self, steps_done: int, sound: Tensor | None = None) -> None:
+        """Moves the budget, and sets the next threshold from this step's gates if it is `sound`."""
         tally = self._this_step or self._new_tally()
         tally.sum_over_ranks()
         self.last_step, self._this_step, self.steps_done = tally, None, steps_done
         self._forget_pass()
         self.budget, self.thresholds = self.config.budget_after(steps_done), {}
+        if sound is not None:
+            tally.histogram *= sound.to(tally.histogram.device)
+        seen = (tally.sums[0] > 0) & tally.histogram.any()
         self.threshold.copy_(tally.threshold(self.budget, self.threshold))
-        self.means.copy_(torch.where(tally.sums[0] > 0, tally.scale_by_branch(), self.means))
+        self.means.copy_(torch.where(seen, tally.scale_by_branch(), self.means))
         if self._price is not None:
             self._price.end_step()
             self._hold_level(tally)
+
+    def progress(self) -> dict[str, Any]:
+        """As JSON, what training has changed outside the state dict."""
+        forces = None if self._price is None else self._price.forces.tolist()
+        return {"budget": self.budget, "level": self.level, "forces": forces}
+
+    def resume(self, progress: dict[str, Any]) -> None:
+        self.budget, self.level = progress["budget"], progress["level"]
+        if progress["forces"] is not None:
+            self._price = Price(self.threshold.device)
+            self._price.forces.copy_(torch.tensor(progress["forces"]))
 
     @torch.no_grad()
     def _hold_level(self, tally: Tally) -> None:
@@ -296,7 +310,9 @@ def install_gates(model: Any, config: GateSkipConfig) -> Gates:
 
     branches = find_branches(model)
     gates = Gates(config, width, {branch.name: branch.flops for branch in branches})
-    model.add_module(ATTRIBUTE, gates.to(model.device).train(model.training))
+    if model.device.type != "meta":  # there they would lose their values
+        gates.to(model.device)
+    model.add_module(ATTRIBUTE, gates.train(model.training))
     gates.skipper = Skipper(gates.sites, branches)
     decoder, _ = find_blocks(model)
     gates.hooks += [

@@ -80,18 +80,18 @@ class Price:
 
     def __init__(self, device: torch.device) -> None:
         self.probes = torch.zeros(2, device=device, dtype=torch.float32, requires_grad=True)
-        self._forces = torch.zeros_like(self.probes)
+        self.forces = torch.zeros_like(self.probes)
 
     def term(self, logits: Tensor, chances: Tensor, weights: Tensor) -> Tensor:
         """A zero to add to the loss. `weights` are the logits' shares of the FLOPs."""
-        worth, mass = self._forces
+        worth, mass = self.forces
         price = (-worth / mass.clamp(min=1e-12)).clamp(min=0)
         charges = price * (logits - logits.detach()) + self.probes[1]
         total: Tensor = (weights * chances * (1 - chances) * charges).sum()
         return total
 
     def end_step(self) -> None:
-        mine = torch.zeros_like(self._forces) if self.probes.grad is None else self.probes.grad
+        mine = torch.zeros_like(self.forces) if self.probes.grad is None else self.probes.grad
         forces, self.probes.grad = ranks.summed(mine), None
-        blended = forces.lerp(self._forces, PRICE_MEMORY)
-        self._forces = torch.where(forces.isfinite().all(), blended, self._forces)
+        blended = forces.lerp(self.forces, PRICE_MEMORY)
+        self.forces = torch.where(forces.isfinite().all(), blended, self.forces)

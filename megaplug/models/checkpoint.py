@@ -49,7 +49,7 @@ class _Entry:
 class Checkpoint:
     def __init__(self, label: str, entries: Sequence[_Entry]) -> None:
         self.label = label
-        self._entries = dict(zip(_plain_names([e.key for e in entries]), entries, strict=True))
+        self._entries = dict(zip(plain_names([e.key for e in entries]), entries, strict=True))
         if len(self._entries) < len(entries):
             raise ModelError(f"{label} holds some tensors twice.")
 
@@ -74,6 +74,10 @@ class Checkpoint:
     @property
     def names(self) -> Collection[str]:
         return self._entries.keys()
+
+    @property
+    def stored_names(self) -> list[str]:
+        return [entry.key for entry in self._entries.values()]
 
     def rename(self, old: str, new: str) -> None:
         self._entries[new] = self._entries.pop(old)
@@ -101,6 +105,8 @@ class Checkpoint:
     def read(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
         """A new fp32 tensor. A stack of experts needs its `shape`."""
         shape = self._entries[name].shape if shape is None else shape
+        if halves := self._halves(name, shape):
+            return torch.cat([self.read(*half) for half in halves.items()], dim=1)
         pieces = [self._entries[stored] for stored in self._pieces(name, shape)]
         whole = torch.empty(tuple(shape), dtype=torch.float32)
         slots = list(whole) if len(pieces[0].shape) < whole.ndim else [whole]
@@ -116,10 +122,19 @@ class Checkpoint:
                     slot.copy_(stored.detach())
         return whole
 
+    def _halves(self, name: str, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
+        """Those of experts that the model holds fused and the files do not."""
+        if ".gate_up_proj." not in name or len(shape) != 3 or name in self._entries:
+            return {}
+        half = shape[0], shape[1] // 2, shape[2]
+        return {name.replace("gate_up_proj", part): half for part in ("gate_proj", "up_proj")}
+
     def _pieces(self, name: str, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
         """The stored tensors that make up one of the model's, with the shapes they must have."""
         if len(shape) != 3 or name in self._entries:
             return {name: tuple(shape)}
+        if halves := self._halves(name, shape):
+            return {k: v for half in halves.items() for k, v in self._pieces(*half).items()}
         experts, outputs, inputs = shape
         if (fused := re.sub(r"\.(gate|up)_proj\.", ".gate_up_proj.", name)) in self._entries:
             return {fused: (experts, 2 * outputs, inputs)}
@@ -139,7 +154,7 @@ def optional_file(path: str, name: str) -> str | None:
     return found
 
 
-def _plain_names(keys: list[str]) -> list[str]:
+def plain_names(keys: list[str]) -> list[str]:
     """Without what a wrapper or a parent model has put in front, and with `model.` in place."""
     for pattern, replacement in _RENAMES:
         keys = [re.sub(pattern, replacement, key) for key in keys]

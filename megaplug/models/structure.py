@@ -123,3 +123,10 @@ def _skippable_flops(body: nn.Module, config: Any) -> int:
             used = used * config.num_experts_per_tok // experts
         weights += used
     return 2 * weights
+
+
+def unique_state(model: nn.Module) -> dict[str, Any]:
+    """The state dict, with a tied weight under its first name only."""
+    every_name = dict(model.named_parameters(remove_duplicate=False))
+    aliases = every_name.keys() - dict(model.named_parameters()).keys()
+    return {name: tensor for name, tensor in model.state_dict().items() if name not in aliases}

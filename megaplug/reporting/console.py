@@ -2,14 +2,17 @@
 
 import datetime
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
+
+from megaplug.redaction import redacted
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +34,30 @@ def printable(text: str) -> str:
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        text = ("Warning: " if warning else "") + printable(record.getMessage())
+        text = ("Warning: " if warning else "") + printable(redacted(record.getMessage()))
         console.print(text, style="yellow" if warning else None, soft_wrap=True)
 
 
+class _FileHandler(logging.FileHandler):
+    """A full disk costs its lines, and no more."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return redacted(super().format(record))
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 @contextmanager
-def logging_to(path: Path | None) -> Iterator[None]:
-    """Sends megaplug's log to the console and to `path`. With None, as on other ranks, nowhere."""
-    handlers: list[logging.Handler] = [_SILENT]
+def logging_to(path: Path | None, shown: bool = False) -> Iterator[None]:
+    """Sends megaplug's log to the console and to `path`. With None it is only `shown`, if that."""
+    handlers: list[logging.Handler] = [_ConsoleHandler(), _SILENT] if shown else [_SILENT]
     if path is not None:
-        file = logging.FileHandler(path, encoding="utf-8")
+        file = _FileHandler(path, encoding="utf-8")
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         handlers = [_ConsoleHandler(), file]
     logger = logging.getLogger("megaplug")
@@ -95,7 +112,7 @@ class ProgressBar:
         text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
         self._bar = Progress(BarColumn(12), text, console=console, auto_refresh=False)
         self._task = self._bar.add_task("", total=steps)
-        self._first_s = self._shown_s = 0.0
+        self._first, self._first_s, self._shown_s = 0, 0.0, -math.inf
 
     def update(self, metrics: Mapping[str, float]) -> None:
         step, now = int(metrics["step"]), time.monotonic()
@@ -105,10 +122,10 @@ class ProgressBar:
         parts.append(f"{metrics['train/tokens_per_s']:,.0f} tokens/s")
         if "energy/power_w" in metrics:
             parts.append(f"{metrics['energy/power_w']:.0f} W")
-        if step == 1:  # it includes warming up, so the estimate starts after it
-            self._first_s = now
+        if not self._first:  # it includes warming up, so the estimate starts after it
+            self._first, self._first_s = step, now
         else:
-            left_s = (now - self._first_s) / (step - 1) * (self.steps - step)
+            left_s = (now - self._first_s) / (step - self._first) * (self.steps - step)
             parts.append(f"{datetime.timedelta(seconds=round(left_s))} left")
 
         if (

@@ -2,17 +2,21 @@
 
 import fcntl
 import json
+import logging
 import math
 import os
+import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megaplug import __version__
 from megaplug.errors import ConfigError
-from megaplug.publishing import publishing
+from megaplug.publishing import make_durable, publishing
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -61,13 +65,22 @@ class RunFolder:
     def log(self) -> Path:
         return self.path / "run.log"
 
-    def refuse_if_used(self) -> None:
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def record(self) -> Path:
+        return self.path / "run.json"
+
+    def refuse_if_used(self, remark: str = "") -> None:
         models = self.model, self.gguf, self.folded, self.pruned
         results = (*models, self.metrics, self.summary, self.samples)
-        if found := [path.name for path in results if path.exists()]:
+        found = [path.name for path in results if path.exists()]
+        if found := found + ["checkpoints"] * any(self.checkpoints.glob("step-*")):
             raise ConfigError(
                 f"hydra.run.dir cannot be {self.path}: it holds an earlier run's "
-                f"{', '.join(found)}. Allowed: a new folder, or one without results."
+                f"{', '.join(found)}.{remark} Allowed: a new folder, or one without results."
             )
 
     @contextmanager
@@ -88,9 +101,47 @@ class RunFolder:
         finally:
             os.close(descriptor)
 
-    def write_config(self, command: str, config: Mapping[str, Any]) -> None:
+    def write_config(
+        self, command: str, config: Mapping[str, Any], more: Mapping[str, Any] | None = None
+    ) -> None:
         head = {"format_version": FORMAT_VERSION, "megaplug": __version__, "command": command}
-        _write(self.path / "run.json", json.dumps({**head, "config": config}, indent=2))
+        _write(self.record, json.dumps({**head, **(more or {}), "config": config}, indent=2))
+
+    def read_record(self) -> dict[str, Any]:
+        """Empty if there is none."""
+        return _read(self.record)
+
+    def mark_finished(self) -> None:
+        _write(self.record, json.dumps(self.read_record() | {"finished": True}, indent=2))
+
+    def without_exports(self) -> dict[str, Any]:
+        """Removes what an unfinished run has made from its model. Returns the figures that stay."""
+        for path in (self.gguf, self.folded, self.pruned):
+            if path.exists():
+                log.warning("%s is from a run that did not finish, and is removed.", path.name)
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        later = ("format_version", "export/", "curve/", "router/")
+        scored = ("eval/perplexity", "eval/tokens", "gateskip/kept")
+        figures = _read(self.summary).items()
+        return {k: v for k, v in figures if not k.startswith(later) and k not in scored}
+
+    def read_metrics(self) -> Iterator[dict[str, Any]]:
+        """Up to a line that a kill has cut short."""
+        with suppress(FileNotFoundError, ValueError), self.metrics.open("rb") as file:
+            yield from map(json.loads, file)
+
+    def keep_metrics(self, steps: int, earlier: Path | None) -> None:
+        """Leaves the first `steps`: its own, or else those of the `earlier` run folder."""
+        source = self if self.metrics.exists() or earlier is None else RunFolder(earlier)
+        if source.metrics.exists():
+            with publishing(self.metrics) as draft, draft.open("w", encoding="utf-8") as file:
+                kept = (line for line in source.read_metrics() if line["step"] <= steps)
+                file.writelines(json.dumps(line) + "\n" for line in kept)
+
+    def secure_metrics(self) -> None:
+        """So that no checkpoint outlasts the steps that led to it."""
+        with suppress(OSError):
+            make_durable(self.metrics)
 
     def append_metrics(self, metrics: Mapping[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
@@ -111,6 +162,13 @@ def _finite(values: Mapping[str, Any]) -> dict[str, Any]:
         key: None if isinstance(value, float) and not math.isfinite(value) else value
         for key, value in values.items()
     }
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}
 
 
 def _write(path: Path, text: str) -> None:

@@ -1,7 +1,8 @@
 """Mirrors a run to W&B. It never prompts, and its failures never end the run."""
 
 import logging
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,16 @@ log = logging.getLogger(__name__)
 
 class WandbView:
     def __init__(
-        self, config: WandbConfig, name: str | None, job: dict[str, Any], folder: Path
+        self,
+        config: WandbConfig,
+        name: str | None,
+        job: dict[str, Any],
+        folder: Path,
+        run_id: str | None = None,
+        history: Iterable[Mapping[str, float]] = (),
     ) -> None:
+        """A resumed run has the same `run_id`, and is given whatever it lacks of `history`."""
+        self._next_step = 0
         self._run: Any = None
         if config.mode == "disabled":
             return
@@ -24,7 +33,12 @@ class WandbView:
             settings = wandb.Settings(silent=True, console="off")
             wandb.setup(settings)
             online = config.mode != "offline" and wandb.login(prompt=False, verify=False)
+            if not online and run_id:  # an offline record cannot be continued, only written anew
+                for earlier in folder.glob(f"wandb/offline-run-*-{run_id}"):
+                    shutil.rmtree(earlier)
             self._run = wandb.init(
+                id=run_id,
+                resume="allow" if online and run_id else None,
                 mode="online" if online else "offline",
                 project=config.project,
                 entity=config.entity,
@@ -35,12 +49,15 @@ class WandbView:
             )
             if online:
                 log.info("W&B: %s", self._run.url)
+                self._next_step = self._run.step
             else:
                 reason = "" if config.mode == "offline" else "has no login, so it "
                 log.info("W&B %slogs offline; `wandb sync` uploads the run later.", reason)
+        for metrics in history if self._run else ():
+            self.log(metrics)
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        if self._run is not None:
+        if self._run is not None and metrics["step"] >= self._next_step:
             with self._guarded():
                 values = {key: value for key, value in metrics.items() if key != "step"}
                 self._run.log(values, step=int(metrics["step"]), commit=True)

@@ -4,9 +4,10 @@ Nothing in a step waits for the device. Its figures are copied to the host behin
 once the next step is queued, so a GPU always has work.
 """
 
-import itertools
+import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -19,8 +20,12 @@ from megaplug.config import OptimConfig
 from megaplug.data.batches import Batch
 from megaplug.errors import TrainingError
 from megaplug.training.callbacks import Callback, Metrics, Step
+from megaplug.training.checkpoints.saver import Saver
+from megaplug.training.checkpoints.state import TrainingState
 from megaplug.training.optimizer import build_optimizer, gradient_norm, lr_share, update
 from megaplug.transfers import Staged
+
+log = logging.getLogger(__name__)
 
 
 class _Moment:
@@ -57,56 +62,60 @@ def train(
     config: OptimConfig,
     callbacks: Sequence[Callback],
     report: Callable[[Metrics], None],
+    saver: Saver | None = None,
+    max_bad_steps: int = 1,
 ) -> Metrics:
-    """Trains a sharded model, and returns the run's final figures.
+    """Trains a sharded model, from the `saver`'s checkpoint if it has one, and returns the figures.
 
     `batches` yields this rank's micro-batches for each step. `report` gets each step's metrics.
     """
-    model.train()
-    tokens = time_s = 0.0
+    state = TrainingState(model.train(), attachment, build_optimizer(model, config), callbacks)
     with ExitStack() as stack:
+        if saver is not None:
+            stack.callback(saver.close)
+            if saver.start is not None:
+                state.restore(saver.start)
         for callback in callbacks:
             stack.callback(callback.close)
             callback.on_train_start()
-        last = _Moment(model.device)
-        queue = _queue_steps(model, attachment, batches, steps, config, callbacks)
-        if model.device.type == "cuda" and not any(callback.pauses for callback in callbacks):
-            queue = one_behind(queue)
 
-        for queued in queue:
-            metrics, ended = _read(queued), queued.ended
-            step_s, last = ended.since(last), ended
-            step = Step(
-                queued.number, int(metrics["train/tokens"]), ended.since(queued.began), step_s
-            )
-            for callback in callbacks:
-                metrics |= callback.on_step_end(step)
-            report(metrics | {"train/tokens_per_s": step.tokens / step_s})
-            tokens, time_s = tokens + step.tokens, time_s + step_s
+        ahead, last = _steps_ahead(model, callbacks), _Moment(model.device)
+        waiting: deque[_Queued] = deque()
+        for queued in _queue_steps(state, batches, steps, config):
+            waiting.append(queued)
+            saves = saver is not None and saver.is_due(queued.number, steps)
+            while len(waiting) > (0 if saves or queued.number == steps else ahead):
+                done = waiting.popleft()
+                report(_finish(state, done, done.ended.since(last)))
+                _require_health(state, max_bad_steps)
+                last = done.ended
+            if saver is not None and saves:
+                saver.save(state, last=queued.number == steps)
 
+        progress = state.progress
         figures = {
             "train/steps": steps,
-            "train/total_tokens": int(tokens),
-            "train/final_loss": metrics["train/loss"],
-            "train/time_s": time_s,
-            "train/mean_tokens_per_s": tokens / time_s,
+            "train/total_tokens": progress.tokens,
+            "train/final_loss": progress.last_loss,
+            "train/time_s": progress.time_s,
+            "train/mean_tokens_per_s": progress.tokens / progress.time_s,
+            **({"train/bad_steps": progress.bad_steps} if progress.bad_steps else {}),
         }
         for callback in callbacks:
             figures |= callback.on_train_end()
     return figures
 
 
+def _steps_ahead(model: Any, callbacks: Sequence[Callback]) -> int:
+    return int(model.device.type == "cuda" and not any(one.pauses for one in callbacks))
+
+
 def _queue_steps(
-    model: Any,
-    attachment: Attachment,
-    batches: Iterator[Sequence[Batch]],
-    steps: int,
-    config: OptimConfig,
-    callbacks: Sequence[Callback],
+    state: TrainingState, batches: Iterator[Sequence[Batch]], steps: int, config: OptimConfig
 ) -> Iterator[_Queued]:
-    optimizer, device = build_optimizer(model, config), model.device
-    peak_lrs = [group["lr"] for group in optimizer.param_groups]
-    for number in range(1, steps + 1):
+    model, attachment, optimizer = state.model, state.attachment, state.optimizer
+    device, peak_lrs = model.device, [group["lr"] for group in optimizer.param_groups]
+    for number in range(state.progress.step + 1, steps + 1):
         began, share = _Moment(device), lr_share(config, number, steps)
         for group, peak_lr in zip(optimizer.param_groups, peak_lrs, strict=True):
             group["lr"] = peak_lr * share
@@ -115,27 +124,42 @@ def _queue_steps(
         attachment.begin_step(micro_batches)
         for batch in micro_batches:
             model(**batch, use_cache=False).loss.backward()
-        sound, metrics = attachment.queue_end_step()
         norm = gradient_norm(model)
-        update(optimizer, norm, config.max_grad_norm, skip=~(sound & norm.isfinite()))
+        sound, metrics = attachment.queue_end_step(norm.isfinite())
+        update(optimizer, norm, config.max_grad_norm, skip=~sound)
 
-        for callback in callbacks:
+        for callback in state.callbacks:
             callback.on_step_queued(number)
         yield _Queued(number, config.lr * share, metrics, Staged(norm), began, _Moment(device))
 
 
-def one_behind(queue: Iterator[_Queued]) -> Iterator[_Queued]:
-    """The same steps, each handed on only once the next is queued."""
-    for earlier, _ in itertools.pairwise(itertools.chain(queue, [None])):
-        assert earlier is not None
-        yield earlier
+def _finish(state: TrainingState, queued: _Queued, step_s: float) -> Metrics:
+    """Reads a step's figures, counts it, and tells the callbacks."""
+    metrics = {"step": queued.number, "train/lr": queued.lr, **queued.metrics()}
+    loss, norm, progress = metrics["train/loss"], float(queued.norm.read()), state.progress
+    metrics["train/grad_norm"] = norm
+    if math.isfinite(loss + norm):
+        progress.last_loss, progress.bad_in_a_row = loss, 0
+    else:
+        progress.bad_steps += 1
+        progress.bad_in_a_row += 1
+        metrics["train/skipped"] = 1
+        message = "At step %d the loss is %.4g and the gradient norm %.4g, so it is skipped."
+        log.warning(message, queued.number, loss, norm)
+
+    work_s = queued.ended.since(queued.began)
+    step = Step(queued.number, int(metrics["train/tokens"]), work_s, step_s)
+    progress.step, progress.tokens = step.number, progress.tokens + step.tokens
+    progress.time_s += step_s
+    for callback in state.callbacks:
+        metrics |= callback.on_step_end(step)
+    return metrics | {"train/tokens_per_s": step.tokens / step_s}
 
 
-def _read(queued: _Queued) -> Metrics:
-    metrics, norm = queued.metrics(), float(queued.norm.read())
-    if not math.isfinite(metrics["train/loss"] + norm):
+def _require_health(state: TrainingState, max_bad_steps: int) -> None:
+    step, bad = state.progress.step, state.progress.bad_in_a_row
+    if bad >= max_bad_steps:
         raise TrainingError(
-            f"At step {queued.number} the loss is {metrics['train/loss']:.4g} and the "
-            f"gradient norm {norm:.4g}. Try a lower optim.lr or optim.gate_lr."
+            f"The loss or its gradient has not been finite from step {step - bad + 1} to {step}, "
+            "and train.max_bad_steps allows no more. Try a lower optim.lr or optim.gate_lr."
         )
-    return {"step": queued.number, "train/lr": queued.lr, **metrics, "train/grad_norm": norm}

@@ -36,6 +36,12 @@ def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.AdamW:
     )
 
 
+def new_state(weight: Tensor) -> dict[str, Tensor]:
+    """What the fused AdamW keeps for a weight, before its first step."""
+    step = torch.zeros((), dtype=torch.float32, device=weight.device)
+    return {"step": step, **{name: torch.zeros_like(weight) for name in _MOMENTS}}
+
+
 def lr_share(config: OptimConfig, step: int, steps: int) -> float:
     """The share of the peak learning rate for `step`, counted from 1, of `steps`."""
     if step <= config.warmup_steps:
@@ -57,16 +63,22 @@ def gradient_norm(model: nn.Module) -> Tensor:
     It is summed in float64. In fp32 it depends on the number of shards, by enough to tip a token
     over the gates' threshold within a few steps.
     """
-    shards = [p.grad.to_local() for p in model.parameters() if isinstance(p.grad, DTensor)]
-    norms = torch.stack(torch._foreach_norm(shards, dtype=torch.float64))
-    return ranks.summed(norms.square().sum()).sqrt()
+    gradients = [p.grad for p in model.parameters() if isinstance(p.grad, DTensor)]
+    mesh, shards = gradients[0].device_mesh, [gradient.to_local() for gradient in gradients]
+    norms = torch._foreach_norm(shards, dtype=torch.float64)
+    squares = torch.stack([norm.to(mesh.device_type) for norm in norms]).square().sum()
+    replicas = mesh.size() // mesh.shape[-1]
+    return (ranks.summed(squares) / replicas).sqrt()
 
 
 @torch.no_grad()
 def update(optimizer: Any, norm: Tensor, max_norm: float | None, skip: Tensor) -> None:
     """Clips the gradients, steps unless `skip`, and drops them, all decided on the device."""
     divisor = torch.ones_like(norm) if max_norm is None else (norm / max_norm).clamp(min=1)
-    if serves(norm.device):
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    if norm.is_cuda and not all(weight.is_cuda for weight in weights):  # some are offloaded
+        divisor, skip = divisor.cpu(), skip.cpu()
+    if serves(divisor.device):
         _step_with_kernel(optimizer, divisor.float(), skip.float())
     else:  # the fused AdamW takes both as it does from a gradient scaler
         optimizer.grad_scale, optimizer.found_inf = divisor.float(), skip.float()
@@ -84,8 +96,7 @@ def _step_with_kernel(optimizer: Any, divisor: Tensor, skip: Tensor) -> None:
         states = [optimizer.state[weight] for weight in weights]
         for weight, state in zip(weights, states, strict=True):
             if not state:
-                moments = {name: torch.zeros_like(weight) for name in _MOMENTS}
-                state.update(step=torch.zeros_like(skip), **moments)
+                state.update(new_state(weight))
         counts = [state["step"] for state in states]
         steps = torch.stack(counts) + (1 - skip)
         torch._foreach_copy_(counts, steps.unbind())

@@ -1,39 +1,70 @@
 """FSDP2, applied the same way on one rank and on many."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
 
 from megaplug import ranks
+from megaplug.config import ParallelConfig
 from megaplug.gateskip.gates import gates_of
 from megaplug.models.routers import find_routers
 from megaplug.models.structure import find_blocks
 
 
-def shard(model: Any, device: torch.device, dtype: torch.dtype) -> None:
-    """Shards an attached fp32 model onto `device`, to compute in `dtype`.
+def mesh_of(device: torch.device, replicas: int) -> DeviceMesh:
+    """Neighbouring ranks share a replica, so with one a node its weights stay in the node."""
+    if replicas == 1:
+        return init_device_mesh(device.type, (ranks.world_size(),))
+    shape = replicas, ranks.world_size() // replicas
+    return init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def shard(
+    model: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    config: ParallelConfig | None = None,
+    fill: Callable[[nn.Module], None] = lambda _: None,
+) -> None:
+    """Shards an attached model onto `device`, to compute in `dtype`.
+
+    `fill` gives a unit its weights just before it is sharded, so only one is ever whole.
 
     The embedding and head stay in the root unit. They may be one tied weight, and the chunked loss
-    needs the head gathered while the root's forward runs.
+    needs the head gathered while the root's forward runs. Only the blocks are ever offloaded.
     """
-    mesh = init_device_mesh(device.type, (ranks.world_size(),))
+    config = config or ParallelConfig()
+    mesh, routers = mesh_of(device, config.replicas), find_routers(model)
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+    offload = CPUOffloadPolicy(device.type == "cuda") if config.cpu_offload else OffloadPolicy()
     if (gates := gates_of(model)) is not None:
         fully_shard(gates, mesh=mesh, reshard_after_forward=False)  # no policy, so they stay fp32
-    # Selection biases stay whole and fp32 on every rank. FSDP would cast them with their block.
-    biases = {r.bias for r in find_routers(model) if isinstance(r.bias, nn.Parameter)}
-    for bias in biases:
-        bias.data = bias.data.to(device)
-    unit = functools.partial(fully_shard, mesh=mesh, mp_policy=policy, ignored_params=biases)
-    for block in find_blocks(model)[1]:
-        unit(block, reshard_after_forward=mesh.size() > 1)
-    unit(model, reshard_after_forward=False)
-    if mesh.size() == 1:
+    for unit in (*find_blocks(model)[1], model):
+        fill(unit)
+        # Selection biases stay whole and fp32 on every rank. FSDP would cast them with their block.
+        biases = {r.bias for r in routers if isinstance(r.bias, nn.Parameter)}
+        for bias in biases:
+            bias.data = bias.data if bias.is_meta else bias.data.to(device)
+        fully_shard(
+            unit,
+            mesh=mesh,
+            mp_policy=policy,
+            ignored_params=biases,
+            offload_policy=OffloadPolicy() if unit is model else offload,
+            reshard_after_forward=unit is not model and (mesh.shape[-1] > 1 or config.cpu_offload),
+        )
+    if mesh.size() == 1 and not config.cpu_offload:
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.set_custom_reduce_scatter(_LoneReduction())

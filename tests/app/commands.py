@@ -1,18 +1,26 @@
 """Runs the commands as a user does: a new process, no standard input, no login, no hub."""
 
+import atexit
 import json
+import multiprocessing
 import os
+import runpy
+import signal
 import struct
 import subprocess
 import sys
+import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import hydra
 
 from megaplug.app import cli
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
+PRELOADED = ["megaplug.app.train", "transformers.models.llama.modeling_llama", "wandb", __name__]
 
 
 @dataclass
@@ -45,16 +53,31 @@ def compose(*overrides, experiment="gateskip"):
         return cli.to_job(hydra.compose("config", [f"+experiment={experiment}", *overrides]))
 
 
-def run(command, folder, *overrides, gpu=False, launcher=()):
-    home = folder.parent / "home"
+def environment_at(home):
     home.mkdir(exist_ok=True)
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("WANDB_", "NETRC"))}
-    environment |= {"HOME": str(home), "HF_HUB_OFFLINE": "1", "WANDB_ERROR_REPORTING": "false"}
-    if not gpu:
-        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment | {
+        "HOME": str(home),
+        "HF_HUB_OFFLINE": "1",
+        "WANDB_ERROR_REPORTING": "false",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+
+
+def command_line(command, folder, overrides):
     where = f"hydra.{'sweep' if '-m' in overrides else 'run'}.dir={folder}"
+    return [str(SCRIPTS / f"{command}.py"), *overrides, where]
+
+
+def run(command, folder, *overrides, gpu=False, launcher=(), fresh=False):
+    """Unless it must be `fresh`, the process is forked from one that has imported torch."""
+    if not (gpu or launcher or fresh):
+        return start(command, folder, *overrides).wait()
+    environment = environment_at(folder.parent / "home")
+    if gpu:
+        del environment["CUDA_VISIBLE_DEVICES"]
     done = subprocess.run(
-        [sys.executable, *launcher, SCRIPTS / f"{command}.py", *overrides, where],
+        [sys.executable, *launcher, *command_line(command, folder, overrides)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -66,11 +89,64 @@ def run(command, folder, *overrides, gpu=False, launcher=()):
     return Run(folder, done.returncode, done.stdout)
 
 
+@dataclass
+class Running:
+    folder: Path
+    process: multiprocessing.Process
+    log: Path
+
+    def until(self, happened):
+        deadline = time.monotonic() + 300
+        while not happened():
+            assert self.process.is_alive() or happened(), self.log.read_text()
+            assert time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.005)
+        return self
+
+    def wait(self):
+        self.process.join(600)
+        if self.process.is_alive():
+            os.killpg(self.process.pid, signal.SIGKILL)
+        return Run(self.folder, self.process.exitcode, self.log.read_text())
+
+
+def start(command, folder, *overrides, before=None):
+    """The command leads a session of its own. It calls `before` first."""
+    environment = environment_at(folder.parent / "home")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    descriptor, log = tempfile.mkstemp(".log", dir=folder.parent / "home")
+    os.close(descriptor)
+    arguments = command_line(command, folder, overrides), folder.parent, environment, log, before
+    process = context.Process(target=_as_script, args=arguments)
+    with mock.patch.dict(os.environ, environment, clear=True):  # for the server's own imports
+        process.start()
+    return Running(folder, process, Path(log))
+
+
+def _as_script(arguments, folder, environment, log, before):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    sys.argv = arguments
+    if before:
+        before()
+    try:
+        runpy.run_path(arguments[0], run_name="__main__")
+    finally:
+        atexit._run_exitfuncs()
+
+
 def wandb_history(folder):
     """The logged steps of an offline run. Its file is 32 KiB blocks of length-prefixed pieces."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    data = next(folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+    data = file.read_bytes()
     history, pending, at = [], b"", 7
     while at + 7 <= len(data):
         if (left := -at % 32768) and left < 7:

@@ -52,7 +52,7 @@ def job(model_path, text):
 
 @pytest.fixture(scope="module")
 def trained(job, tmp_path_factory):
-    return run("train", tmp_path_factory.mktemp("main") / "run", *job).succeeded()
+    return run("train", tmp_path_factory.mktemp("main") / "run", *job, fresh=True).succeeded()
 
 
 def test_the_model_learns_and_keeps_its_budget(trained):

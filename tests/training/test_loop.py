@@ -9,9 +9,10 @@ from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
 from megaplug.config import OptimConfig
 from megaplug.errors import TrainingError
 from megaplug.models.structure import find_branches
+from megaplug.training import loop
 from megaplug.training.callbacks import Callback
 from megaplug.training.callbacks.gate_statistics import GateStatistics
-from megaplug.training.loop import one_behind, train
+from megaplug.training.loop import train
 from megaplug.training.optimizer import lr_share
 from megaplug.training.sharding import shard
 from tests import tiny
@@ -66,10 +67,12 @@ def test_the_loop_equals_a_plain_pytorch_one():
     assert ours == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_step_is_handed_on_only_once_the_next_is_queued():
-    order = []
-    for number in one_behind(order.append(n) or n for n in (1, 2, 3)):
-        order.append(-number)
+def test_on_a_gpu_a_step_is_read_only_once_the_next_is_queued(monkeypatch):
+    monkeypatch.setattr(loop, "_steps_ahead", lambda *_: 1)
+    order, noting = [], Callback()
+    noting.on_step_queued = order.append
+    noting.on_step_end = lambda step: order.append(-step.number) or {}
+    run(*sharded(), [tiny.batch([5])], 3, callbacks=[noting])
     assert order == [1, 2, -1, 3, -2, -3]
 
 
@@ -157,6 +160,6 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_closes_callbacks():
 
     model = tiny.model()
     model.model.norm.weight.data[0] = torch.nan
-    with pytest.raises(TrainingError, match="At step 1 the loss is nan"):
+    with pytest.raises(TrainingError, match="not been finite from step 1 to 1"):
         run(*sharded(model=model), [tiny.batch([5])], 3, callbacks=[Closing()])
     assert closed == [True]

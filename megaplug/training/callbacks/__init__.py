@@ -1,6 +1,7 @@
 """What a callback sees and may do. Each callback has a file of its own beside this one."""
 
 from dataclasses import dataclass
+from typing import Any
 
 Metrics = dict[str, float]
 
@@ -30,6 +31,13 @@ class Callback:
 
     def on_train_end(self) -> Metrics:
         return {}
+
+    def state(self) -> dict[str, Any]:
+        """JSON for a checkpoint. Rank 0's is saved."""
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Runs before `on_train_start`."""
 
     def close(self) -> None:
         """Runs however training ends, so it must not wait for other ranks."""

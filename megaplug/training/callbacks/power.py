@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,7 +15,6 @@ from megaplug.energy import PowerPredictor, PredictiveThrottler
 from megaplug.energy.pacer import Pacer
 from megaplug.energy.telemetry import Poller, Reading, Sensor, open_sensor
 from megaplug.energy.traces import TraceWriter
-from megaplug.errors import TelemetryError
 from megaplug.training.callbacks import Callback, Metrics, Step
 
 log = logging.getLogger(__name__)
@@ -41,12 +41,13 @@ class PowerMonitor(Callback):
         self._poller: Poller | None = None
         self._ratio = 1.0
         self._counter_j = math.nan
+        self._warm = False
         self._joules = self._tokens = self._power_sum_w = self._steps_read = 0.0
 
     def on_train_start(self) -> None:
         try:
             self._poller = Poller(self._sensor_of(self.device), self._on_reading)
-        except TelemetryError as error:
+        except Exception as error:  # a broken driver must not end a training run
             log.info("Power is not measured and the throttler is off: %s.", error)
         self._counter_j = _counter_j(self._latest())
 
@@ -61,7 +62,7 @@ class PowerMonitor(Callback):
 
     def on_step_end(self, step: Step) -> Metrics:
         metrics: Metrics = {}
-        pause_s = 0.0
+        pause_s, warm, self._warm = 0.0, self._warm, True
         if self.pacer is not None and (now := self._latest()) is not None:
             pause_s = self.pacer.pause_s(step.work_s, self._ratio, now.power_w, now.temp_c)
             time.sleep(pause_s)
@@ -89,7 +90,7 @@ class PowerMonitor(Callback):
             metrics["energy/joules_per_token"] = energy_j / step.tokens
             self._joules += energy_j
             self._tokens += step.tokens
-            if step.number > 1:  # the first step compiles kernels, and is no fair baseline
+            if warm:  # the first step compiles kernels, and is no fair baseline
                 self.throttler.record_work(energy_j, step.tokens, slowed=pauses_s > 0)
         return metrics
 
@@ -104,11 +105,26 @@ class PowerMonitor(Callback):
             figures["energy/mean_joules_per_token"] = self._joules / self._tokens
         return figures
 
+    def state(self) -> dict[str, Any]:
+        return {
+            "sums": [self._joules, self._tokens, self._power_sum_w, self._steps_read],
+            "throttler": self.throttler.state(),
+            "pacer": self.pacer and self.pacer.state(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._joules, self._tokens, self._power_sum_w, self._steps_read = state["sums"]
+        self.throttler.restore(state["throttler"])
+        if self.pacer and state["pacer"]:
+            self.pacer.restore(state["pacer"])
+
     def close(self) -> None:
-        if self._poller is not None:
-            self._poller.close()
-        if self._trace is not None:
-            self._trace.close()
+        for name in ("_poller", "_trace"):  # the poller may yet open the trace
+            try:
+                if (part := getattr(self, name)) is not None:
+                    part.close()
+            except Exception as error:
+                log.warning("The power readings did not end cleanly: %s", error)
 
     def _latest(self) -> Reading | None:
         return self._poller.latest if self._poller else None

@@ -3,6 +3,7 @@
 import resource
 import statistics
 import sys
+from typing import Any
 
 import torch
 
@@ -50,6 +51,12 @@ class Speed(Callback):
     def on_train_end(self) -> Metrics:
         """Medians, which steps that compile or are traced do not move."""
         return self._figures("train/median_", statistics.median(self._tokens_per_s))
+
+    def state(self) -> dict[str, Any]:
+        return {"tokens_per_s": [round(speed, 2) for speed in self._tokens_per_s]}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._tokens_per_s = state["tokens_per_s"]
 
     def _figures(self, prefix: str, tokens_per_s: float) -> Metrics:
         flops = self._flops_per_token * tokens_per_s / ranks.world_size()

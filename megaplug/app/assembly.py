@@ -1,0 +1,72 @@
+"""Builds the model to be trained, attached and sharded, without any rank holding it whole."""
+
+import dataclasses
+import functools
+import logging
+from typing import Any
+
+import torch
+
+from megaplug import model_folder, ranks
+from megaplug.app import speed
+from megaplug.app.setting import Setting
+from megaplug.attachment import Attachment
+from megaplug.gateskip.gates import gates_of
+from megaplug.models import loading
+from megaplug.models.freezing import freeze
+from megaplug.models.hollow import Hollow, hollow_new, hollow_saved
+from megaplug.models.structure import find_blocks
+from megaplug.training.sharding import shard
+
+log = logging.getLogger(__name__)
+
+# A smaller new model is drawn whole, in transformers' order, so that a seed gives the same model.
+MOST_PARAMETERS_DRAWN_WHOLE = 500_000_000
+
+
+def assemble(setting: Setting, device: torch.device) -> tuple[Any, Attachment, bool]:
+    """The model, its handle, and whether it came with gates. Those keep their budget for now."""
+    job = setting.job
+    torch.manual_seed(job.train.seed)
+    hollow = _hollow(setting)
+    model = hollow.model if hollow else setting.load_model(torch.float32)
+    freeze(model, job.model.freeze)
+    if (given := gates_of(model)) is not None:
+        given.requires_grad_(True)  # `freeze` is for the backbone
+    first = given.budget if given else job.gateskip.budget_start
+    held = dataclasses.replace(job.gateskip, budget_start=first, budget_warmup_steps=1)
+    attachment = setting.attach(model, held)
+    if hollow and (teacher := model.forward.teacher):
+        _fill_teacher(setting, hollow, teacher, device)
+    speed.prepare(setting, model, device)
+    fill = functools.partial(hollow.fill, model) if hollow else lambda _: None
+    shard(model, device, setting.dtype, job.parallel, fill)
+    return model, attachment, given is not None
+
+
+def _hollow(setting: Setting) -> Hollow | None:
+    arguments = setting.job.model
+    config = loading.load_config(arguments)
+    if arguments.from_scratch:
+        loading.fit_to_tokenizer(config, setting.tokenizer)
+        large = loading.build_skeleton(arguments, config).num_parameters()
+        if large <= MOST_PARAMETERS_DRAWN_WHOLE:
+            return None
+        return hollow_new(arguments, config, setting.attention)
+    if (hollow := hollow_saved(arguments, config, setting.attention)) is not None:
+        model_folder.restore_gates(hollow.model, arguments)
+    elif ranks.world_size() > 1:
+        log.warning("These weights cannot be read in pieces, so each rank loads them whole first.")
+    return hollow
+
+
+def _fill_teacher(setting: Setting, hollow: Hollow, teacher: Any, device: torch.device) -> None:
+    fill = functools.partial(hollow.fill, teacher.model, dtype=setting.dtype)
+    if ranks.world_size() > 1 or setting.job.parallel.cpu_offload:
+        shard(teacher.model, device, setting.dtype, setting.job.parallel, fill)
+        teacher.placed = device, setting.dtype
+        return
+    for block in find_blocks(teacher.model)[1]:
+        fill(block)
+        block.to(device)
+    fill(teacher.model)

@@ -1,0 +1,72 @@
+"""Writes a sharded model's weights as transformers does, without gathering them all at once."""
+
+import itertools
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from megaplug import ranks
+
+Parts = Iterator[dict[str, Tensor]]
+
+PART_BYTES = 2 * 2**30
+_LAYER = re.compile(r"\.\d+\.")
+
+
+def gathered(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Whole on rank 0's CPU, and empty on the others. Every rank must call it."""
+    weights = {}
+    for name, tensor in state.items():
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if ranks.rank() == 0:
+            weights[name] = whole.cpu().contiguous()
+    return weights
+
+
+def gathered_parts(state: Mapping[str, Tensor]) -> Parts:
+    """A part has whole blocks, since transformers may join a block's tensors as it saves them."""
+    part: dict[str, Tensor] = {}
+    for _, names in itertools.groupby(state, lambda name: _LAYER.findall(name)[:1]):
+        block = {name: state[name] for name in names}
+        size = sum(t.numel() * t.element_size() for t in (part | block).values())
+        if part and size > PART_BYTES and ranks.world_size() > 1:
+            yield gathered(part)
+            part = {}
+        part |= block
+    yield gathered(part)
+
+
+def save_parts(model: Any, parts: Parts, folder: Path) -> None:
+    """With the config. One part is `model.safetensors`, and more have an index."""
+    saves = []
+    for number, part in enumerate(parts):
+        saves.append(folder / f"part-{number}")
+        try:
+            model.save_pretrained(saves[-1], state_dict=part)
+        except SafetensorError as error:  # as when the disk is full
+            raise OSError(f"cannot write the weights: {error}") from error
+        part.clear()
+    for file in saves[0].iterdir():
+        if len(saves) == 1 or ".safetensors" not in file.name:
+            file.rename(folder / file.name)
+
+    files = [file for save in saves for file in sorted(save.glob("*.safetensors"))]
+    places: dict[str, str] = {}
+    size = 0
+    for number, file in enumerate(files, start=1):
+        name = f"model-{number:05}-of-{len(files):05}.safetensors"
+        with safe_open(file, "pt") as tensors:
+            places |= dict.fromkeys(tensors.keys(), name)
+        size += file.rename(folder / name).stat().st_size
+    if files:
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    for save in saves:
+        shutil.rmtree(save)

@@ -1,0 +1,1 @@
+"""Checkpoints: their folders, their tensors, what they hold of a run, and when they are made."""

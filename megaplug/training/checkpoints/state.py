@@ -1,0 +1,93 @@
+"""All that a run's next step depends on, as tensors and as JSON."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaplug import ranks
+from megaplug.attachment import Attachment
+from megaplug.errors import CheckpointError
+from megaplug.models.structure import unique_state
+from megaplug.training.callbacks import Callback
+from megaplug.training.checkpoints import tensors as stored
+from megaplug.training.checkpoints.folders import Checkpoint
+from megaplug.training.optimizer import new_state
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens: int = 0
+    time_s: float = 0.0
+    last_loss: float = math.nan  # of the last step that was not skipped
+    bad_steps: int = 0
+    bad_in_a_row: int = 0
+
+
+@dataclass
+class TrainingState:
+    """The learning rate follows from the step, and so needs no saving."""
+
+    model: Any
+    attachment: Attachment
+    optimizer: Any
+    callbacks: Sequence[Callback]
+    progress: Progress = field(default_factory=Progress)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """They are the live ones, by names that do not depend on the sharding."""
+        tensors = {f"model.{name}": value for name, value in unique_state(self.model).items()}
+        for name, weight in self.model.named_parameters():
+            for key, value in self.optimizer.state.get(weight, {}).items():
+                tensors[f"optimizer.{name}.{key}"] = value
+        return tensors | self._random_states()
+
+    def values(self) -> dict[str, Any]:
+        gates = self.attachment.gates
+        return {
+            "progress": dataclasses.asdict(self.progress),
+            "gates": gates and gates.progress(),
+            "callbacks": {type(one).__name__: one.state() for one in self.callbacks},
+            "ranks": ranks.world_size(),
+        }
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Every rank must call it."""
+        values, shapes = checkpoint.manifest["state"], stored.shapes_in(checkpoint.path)
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad and f"optimizer.{name}.step" in shapes:
+                self.optimizer.state[weight] = new_state(weight)
+        tensors = self.tensors()
+        # Other ranks, or another kind of device, draw other numbers whatever their state.
+        same_draws = values["ranks"] == ranks.world_size()
+        for name in self._random_states():
+            if not same_draws or shapes.get(name, [None])[0] != tensors[name].shape:
+                del tensors[name]
+        ours = {name for name in tensors if name.startswith("model.")}
+        if others := ours ^ {name for name in shapes if name.startswith("model.")}:
+            raise CheckpointError(f"{checkpoint.path} is another model's: see {min(others)}.")
+        stored.read_into(tensors, checkpoint.path)
+
+        self.progress = Progress(**values["progress"])
+        self.attachment.steps_done = checkpoint.step
+        if self.attachment.gates is not None:
+            self.attachment.gates.resume(values["gates"])
+        for callback in self.callbacks:
+            if saved := values["callbacks"].get(type(callback).__name__):
+                callback.restore(saved)
+        torch.manual_seed((torch.initial_seed() + (checkpoint.step << 32)) % 2**63)
+        if (state := tensors.get(f"random.{ranks.rank()}.cpu")) is not None:
+            torch.set_rng_state(state)
+        if (state := tensors.get(f"random.{ranks.rank()}.cuda")) is not None:
+            torch.cuda.set_rng_state(state, self.model.device)
+
+    def _random_states(self) -> dict[str, Tensor]:
+        states = {f"random.{ranks.rank()}.cpu": torch.get_rng_state()}
+        if self.model.device.type == "cuda":
+            states[f"random.{ranks.rank()}.cuda"] = torch.cuda.get_rng_state(self.model.device)
+        return states

@@ -1,0 +1,304 @@
+"""Checkpoints and faults, each with real processes, against a run that nothing interrupts."""
+
+import json
+import os
+import random
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from megaplug import load
+from tests import tiny
+from tests.app import faults
+from tests.app.commands import Run, environment_at, run, start, wandb_history
+
+STEPS = 24
+TIMED = re.compile("tokens_per_s|tflops|memory|time_s")
+DROPOUT = "model.attention_dropout=0.1"
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory, tokenizer):
+    """A tied model with gates, a teacher and biased routers, on documents of unequal length."""
+    folder = tmp_path_factory.mktemp("given")
+    tiny.model("qwen3_moe", tie_word_embeddings=True).save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    texts = [f"{n}. {tiny.address()[90 * n :][: 30 + 3 * n]}" for n in range(20)]
+    (folder / "text.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    return (
+        *("+experiment=gateskip", f"model.model_name_or_path={folder / 'model'}"),
+        *(f"data.train={folder / 'text.jsonl'}", "data.seq_len=32", "gateskip.generated_rows=3"),
+        *(f"train.steps={STEPS}", "train.batch_size=4", "train.micro_batch_size=1"),
+        *("model.loss_cfg.router_bias_update_rate=0.01", "gateskip.calibration_rows=4"),
+        *("generate.prompts=[]", "export.enabled=false", "wandb.mode=disabled"),
+        "checkpoint.every=4",
+    )
+
+
+@pytest.fixture(scope="module")
+def whole(job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole") / "run"
+    return run("train", folder, *job, "checkpoint.keep=null").succeeded()
+
+
+@pytest.fixture(scope="module")
+def whole_with_dropout(job, tmp_path_factory):
+    keys = DROPOUT, "checkpoint.enabled=false"
+    return run("train", tmp_path_factory.mktemp("dropout") / "run", *job, *keys).succeeded()
+
+
+@pytest.fixture
+def halfway(whole, tmp_path):
+    """The folder as a kill after step 12 would have left it."""
+    later = ("model", "summary.json", "step-16", "step-20", "step-24")
+    folder = shutil.copytree(whole.folder, tmp_path / "run", ignore=lambda *_: later)
+    record = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(record | {"finished": False}))
+    return folder
+
+
+def untimed(figures):
+    return {key: value for key, value in figures.items() if not TIMED.search(key)}
+
+
+def assert_same(ours, theirs):
+    assert list(map(untimed, ours.metrics)) == list(map(untimed, theirs.metrics))
+    assert untimed(ours.summary) == untimed(theirs.summary)
+    for name in ("model/model.safetensors", "model/gateskip.safetensors"):
+        weights = (load_file(done.folder / name) for done in (ours, theirs))
+        torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def saved_steps(folder):
+    return sorted(int(path.name[5:]) for path in folder.glob("checkpoints/step-*"))
+
+
+def steps_logged(folder):
+    with suppress(FileNotFoundError):
+        return (folder / "metrics.jsonl").read_text().count("\n")
+    return 0
+
+
+def faulty(folder, job, step, action, rank=0, ranks=1):
+    fault = partial(faults.at_step, step, action, rank)
+    before = partial(faults.on_every_rank, fault)
+    return start("train", folder, *job, f"parallel.nproc={ranks}", before=before)
+
+
+def none_is_left(running):
+    def members():
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(process.pid) == running.process.pid and process.status() != "zombie":
+                    yield process
+
+    deadline = time.monotonic() + 20
+    while list(members()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return not list(members())
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_the_step_and_the_run_goes_on_exactly(job, whole, tmp_path, number):
+    folder, keys = tmp_path / "run", (*job, "wandb.mode=offline")
+    stopped = faulty(folder, keys, 6, partial(faults.signalling, number)).wait()
+    assert (stopped.status, saved_steps(folder)) == (128 + number, [4, 6]), stopped.output
+    assert "Traceback" not in stopped.output
+    assert stopped.output.count(f"hydra.run.dir={folder}") == 2
+
+    resumed = run("train", folder, *keys).succeeded()
+    assert "Resuming after step 6" in resumed.output
+    assert_same(resumed, whole)
+    assert saved_steps(folder) == [20, 24]
+    history = wandb_history(folder)
+    assert [step["_step"] for step in history] == list(range(1, STEPS + 1))
+    assert [step["train/loss"] for step in history] == whole.series("train/loss")
+    model = load(folder / "model")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_the_printed_command_resumes_a_folder_with_an_odd_name(job, whole, tmp_path):
+    odd = tmp_path / "Ann's run (1), é"
+    quoted = str(odd).replace("'", "\\'")
+    before = partial(faults.at_step, 21, partial(faults.signalling, signal.SIGTERM))
+    stopped = start("train", tmp_path / "x", *job, before=partial(_elsewhere, quoted, before))
+    command = shlex.split(stopped.wait().output.splitlines()[-2])
+    subprocess.run(command, cwd=tmp_path, env=environment_at(tmp_path / "home"), check=True)
+    assert_same(Run(odd, 0, ""), whole)
+
+
+def _elsewhere(folder, then):
+    sys.argv[-1] = f"hydra.run.dir='{folder}'"
+    then()
+
+
+def test_twenty_kills_at_random_times_end_in_the_same_weights(job, whole_with_dropout, tmp_path):
+    folder, draws = tmp_path / "run", random.Random(0)
+    keys, during_a_save = (*job, DROPOUT, "checkpoint.every=1"), 0
+
+    def saving():
+        return any(folder.glob("checkpoints/.step-*.partial")) or (folder / "model").exists()
+
+    for kill in range(20):
+        drafts = set(folder.glob("checkpoints/.step-*"))
+        running = start("train", folder, *keys)
+        if kill % 5 == 0:  # while it starts
+            time.sleep(draws.uniform(0, 0.3))
+        else:
+            running.until(lambda drafts=drafts: not any(path.exists() for path in drafts))
+            running.until(saving)
+            time.sleep(draws.uniform(0, 0.2) * (kill % 2))
+        os.kill(running.process.pid, signal.SIGKILL)
+        running.wait()
+        during_a_save += saving()
+        assert steps_logged(folder) - max(saved_steps(folder), default=0) <= 2
+    assert during_a_save >= 5
+    assert_same(run("train", folder, *keys).succeeded(), whole_with_dropout)
+
+
+def test_two_ranks_stop_together_and_go_on_exactly_or_on_one(job, tmp_path):
+    keys = (*job, "train.steps=16", "checkpoint.keep=null")
+    two = (*keys, "parallel.nproc=2")
+    running = start("train", tmp_path / "run", *two)
+    running.until(lambda: steps_logged(tmp_path / "run") >= 3)
+    os.killpg(running.process.pid, signal.SIGINT)  # as Ctrl-C does
+    stopped = running.wait()
+    assert (stopped.status, "Traceback" in stopped.output) == (130, False), stopped.output
+    assert saved_steps(stopped.folder)[-1] == steps_logged(stopped.folder) < 16
+    assert none_is_left(running)
+
+    resumed = run("train", stopped.folder, *two).succeeded()
+    assert_same(resumed, run("train", tmp_path / "whole", *two).succeeded())
+    given = f"checkpoint.resume={tmp_path / 'whole/checkpoints/step-4'}"
+    alone = run("train", tmp_path / "alone", *keys, given).succeeded()
+    assert "Resuming after step 4" in alone.output
+    assert alone.series("train/tokens") == resumed.series("train/tokens")
+    # Rounding may tip one of a step's 500 masks over the threshold, which moves that step's loss.
+    pairs = list(zip(alone.metrics, resumed.metrics, strict=True))[4:14]
+    same_masks = [(a, b) for a, b in pairs if a["gateskip/kept"] == b["gateskip/kept"]]
+    assert len(same_masks) >= 9
+    assert max(abs(a["train/loss"] - b["train/loss"]) for a, b in same_masks) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (partial(faults.raising, ValueError("its own")), "Rank 1 has failed.*ValueError: its own"),
+        (partial(faults.signalling, signal.SIGKILL), "Rank 1 was killed by SIGKILL.*micro_batch"),
+    ],
+    ids=["raises", "is killed"],
+)
+def test_a_dead_rank_ends_the_job_with_its_own_error(job, tmp_path, action, message):
+    running = faulty(tmp_path / "run", job, 2, action, rank=1, ranks=2)
+    done = running.wait()
+    assert done.status == 1
+    assert re.search(f"Error: {message}", done.output, re.S), done.output
+    assert none_is_left(running)
+
+
+def test_no_rank_outlives_a_killed_command(job, tmp_path):
+    running = start("train", tmp_path / "run", *job, "parallel.nproc=2", "train.steps=9999")
+    running.until(lambda: steps_logged(tmp_path / "run"))
+    os.kill(running.process.pid, signal.SIGKILL)
+    running.wait()
+    assert none_is_left(running)
+
+
+def test_a_full_disk_keeps_the_last_good_checkpoint(job, whole, halfway):
+    full = faulty(halfway, job, 13, faults.filling_the_disk).wait()
+    assert "step 16 has failed" in full.output
+    assert "That of step 12 is kept" in full.output
+    assert (full.status, "Traceback" in full.output) == (1, False), full.output
+    assert sorted(os.listdir(halfway / "checkpoints")) == ["step-12", "step-4", "step-8"]
+    assert_same(run("train", halfway, *job).succeeded(), whole)
+
+
+def test_a_truncated_checkpoint_is_passed_over(job, whole, halfway):
+    os.truncate(next(halfway.glob("checkpoints/step-12/*.distcp")), 1000)
+    resumed = run("train", halfway, *job).succeeded()
+    assert re.search("Warning: .*step-12 is not a whole.*back to step 8", resumed.output)
+    assert_same(resumed, whole)
+
+
+def test_one_ranks_bad_gradient_skips_the_step_on_all_and_three_stop_the_run(job, tmp_path):
+    keys, bad = (*job, "checkpoint.every=1", "checkpoint.keep=null"), (2, 5, 6, 7)
+    done = faulty(tmp_path / "run", keys, bad, faults.spoiling_a_gradient, 1, ranks=2).wait()
+    assert [step["step"] for step in done.metrics if step.get("train/skipped")] == list(bad)
+    assert None not in done.series("train/loss")
+    assert "not been finite from step 5 to 7" in done.output
+    assert (done.status, saved_steps(done.folder)) == (1, [1, 3, 4])
+
+
+def test_running_out_of_memory_names_the_keys(job, tmp_path):
+    done = faulty(tmp_path / "run", job, 1, faults.asking_for_a_petabyte).wait()
+    assert re.search(
+        r"Error: The machine is out of memory.*micro_batch_size.*recompute", done.output
+    )
+
+
+def test_no_failure_beside_the_training_costs_the_weights(job, whole, halfway):
+    keys = (*job, "wandb.mode=offline", "export.enabled=true", "export.format=hf")
+    beside = ("wandb.sdk.wandb_run.Run.log", "megaplug.training.callbacks.power.Poller")
+    for stage in ("megaplug.app.saved_model.score", "megaplug.app.exporting.score"):
+        done = start(
+            "train", halfway, *keys, before=partial(faults.breaking, *beside, stage)
+        ).wait()
+        assert done.status == 1
+        assert "The trained model is safe" in done.output
+    finished = run("train", halfway, *keys).succeeded()
+    assert "Resuming" not in finished.output
+    assert finished.summary["eval/perplexity"] == whole.summary["eval/perplexity"]
+    assert finished.summary["train/final_loss"] == whole.summary["train/final_loss"]
+    assert "export/perplexity" in finished.summary
+    assert len(wandb_history(halfway)) == STEPS
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["optim.lr=0.5", "train.seed=1"], r"optim.lr \(was 0.00025, is 0.5\), train.seed \(was 0"),
+        (["data.held_out_share=0.3"], "no longer gives the rows"),
+        (["checkpoint.resume=RUN/checkpoints/step-4"], "holds an earlier run's"),
+        (["checkpoint.resume=nowhere"], "holds no checkpoint"),
+    ],
+)
+def test_a_changed_run_is_refused_and_nothing_is_lost(job, halfway, keys, message):
+    files = {p: p.read_bytes() for p in halfway.rglob("*") if p.is_file() and p.name != "run.log"}
+    done = run("train", halfway, *job, *(key.replace("RUN", str(halfway)) for key in keys))
+    assert done.status == 1
+    assert re.search(message, done.output), done.output
+    assert all(path.read_bytes() == content for path, content in files.items())
+
+
+def test_a_change_can_be_allowed_and_the_text_can_move(job, halfway, tmp_path):
+    moved = shutil.copy(job[2].partition("=")[2], tmp_path / "moved.jsonl")
+    keys = f"data.train={moved}", "optim.lr=0", "checkpoint.may_change=[optim.lr]"
+    rates = run("train", halfway, *job, *keys).succeeded().series("train/lr")
+    assert (min(rates[:12]) > 0, rates[12:]) == (True, [0] * 12)
+
+
+def test_a_finished_run_is_left_as_it_is(job, whole):
+    files = {path: path.read_bytes() for path in whole.folder.rglob("*") if path.is_file()}
+    assert "finished already" in run("train", whole.folder, *job).succeeded().output
+    assert all(path.read_bytes() == content for path, content in files.items())
+
+
+def test_no_file_holds_a_token_or_key(job, tmp_path, monkeypatch):
+    secret = "hf_" + "s3cret" * 6
+    monkeypatch.setenv("HF_TOKEN", secret)
+    keys = (f"model.token={secret}", "model.note=${oc.env:HF_TOKEN}", "wandb.mode=offline")
+    done = run("train", tmp_path / "sweep", "-m", *job, *keys, "train.steps=2").succeeded()
+    assert secret not in done.output
+    files = [path for path in done.folder.rglob("*") if path.is_file()]
+    assert [path for path in files if secret.encode() in path.read_bytes()] == []
