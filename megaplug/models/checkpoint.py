@@ -47,9 +47,12 @@ class _Entry:
 
 
 class Checkpoint:
-    def __init__(self, label: str, entries: Sequence[_Entry]) -> None:
+    def __init__(
+        self, label: str, entries: Sequence[_Entry], rename: Callable[[str], str] = str
+    ) -> None:
         self.label = label
-        self._entries = dict(zip(plain_names([e.key for e in entries]), entries, strict=True))
+        names = plain_names([rename(entry.key) for entry in entries])
+        self._entries = dict(zip(names, entries, strict=True))
         if len(self._entries) < len(entries):
             raise ModelError(f"{label} holds some tensors twice.")
 
@@ -75,9 +78,9 @@ class Checkpoint:
     def names(self) -> Collection[str]:
         return self._entries.keys()
 
-    @property
-    def stored_names(self) -> list[str]:
-        return [entry.key for entry in self._entries.values()]
+    def renamed(self, rename: Callable[[str], str]) -> "Checkpoint":
+        """As if its keys had been stored as `rename` gives them."""
+        return Checkpoint(self.label, list(self._entries.values()), rename)
 
     def rename(self, old: str, new: str) -> None:
         self._entries[new] = self._entries.pop(old)

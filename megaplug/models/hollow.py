@@ -76,6 +76,7 @@ def hollow_saved(arguments: ModelArguments, config: Any, attention: str) -> Holl
     try:
         checkpoint = Checkpoint.at(path, config)
         refuse_stray_gates(path, checkpoint.names)
+        checkpoint = checkpoint if own else checkpoint.renamed(_renaming(model))
         if not own and any(name.endswith(ADDED_BIAS) for name in checkpoint.names):
             add_selection_biases(model, find_routers(model))
         state = unique_state(model)
@@ -112,7 +113,6 @@ def _stored_names(
     model: Any, checkpoint: Checkpoint, state: Mapping[str, Tensor]
 ) -> dict[str, str]:
     """By each of the model's names, the checkpoint's."""
-    _adopt_renamings(model, checkpoint)
     every, prefix = list(model.state_dict()), f"{model.base_model_prefix}."
     stored = {
         name: plain
@@ -135,21 +135,20 @@ def _stored_names(
     return {name: stored[name] for name in state}
 
 
-def _adopt_renamings(model: Any, checkpoint: Checkpoint) -> None:
+def _renaming(model: Any) -> Callable[[str], str]:
     """transformers changes some models' tensors as it loads them. We can only stack experts."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    for change in get_model_conversion_mapping(model):
-        operations = {type(step).__name__ for step in getattr(change, "operations", ())}
-        if operations:
-            on_experts = all("experts" in pattern for pattern in change.source_patterns)
-            if not (on_experts and operations <= _STACKING) and _applies(change, checkpoint):
-                raise ModelError(f"it needs {', '.join(operations)}")
-            continue
-        for name in list(checkpoint.names):
-            if (renamed := change.rename_source_key(name)[0]) != name:
-                checkpoint.rename(name, renamed)
+    changes = get_model_conversion_mapping(model)
 
+    def rename(key: str) -> str:
+        for change in changes:
+            renamed, matched = change.rename_source_key(key)
+            operations = {type(step).__name__ for step in getattr(change, "operations", ())}
+            if not operations:
+                key = renamed
+            elif matched and not ("experts" in key and operations <= _STACKING):
+                raise ModelError(f"{key} needs {', '.join(operations)}")
+        return key
 
-def _applies(change: Any, checkpoint: Checkpoint) -> bool:
-    return any(change.rename_source_key(key)[1] for key in checkpoint.stored_names)
+    return rename

@@ -47,7 +47,9 @@ def test_two_runs_cannot_hold_one_folder(tmp_path):
 
 def mock_wandb(monkeypatch, logged_in, log=None):
     started = {}
-    run = types.SimpleNamespace(url="url", log=log, finish=lambda **end: started.update(end))
+    run = types.SimpleNamespace(
+        url="url", step=3, log=log, finish=lambda **end: started.update(end)
+    )
     module = types.SimpleNamespace(
         Settings=dict,
         setup=lambda _: None,
@@ -81,3 +83,11 @@ def test_a_failure_of_wandb_warns_once_and_spares_the_run(monkeypatch, tmp_path,
     view.log({"step": 2})
     assert caplog.text.count("W&B has failed") == 1
     assert started["exit_code"] == 1
+
+
+def test_a_resumed_online_run_is_sent_only_the_steps_that_it_lacks(monkeypatch, tmp_path):
+    sent = []
+    started = mock_wandb(monkeypatch, True, log=lambda _, step, commit: sent.append(step))
+    view = WandbView(WandbConfig(), "name", {}, tmp_path, "id", [{"step": n} for n in (1, 2, 3)])
+    view.log({"step": 4})
+    assert (sent, started["id"], started["resume"]) == ([3, 4], "id", "allow")

@@ -1,3 +1,4 @@
+import json
 import time
 
 import pytest
@@ -91,3 +92,23 @@ def test_a_lost_gpu_ends_the_readings_and_not_the_run(caplog):
     wait_for(lambda: monitor.on_step_end(Step(1, 10, 1)) == {})
     monitor.close()
     assert caplog.text.count("Power readings have stopped") == 1
+
+
+def test_a_resumed_run_continues_the_account_and_the_trace(tmp_path):
+    state, path = None, tmp_path / "power.csv"
+    for _ in range(2):
+        sensor = MockSensor()
+        monitor = PowerMonitor(ThrottleConfig(actuator="pace"), CPU, path, lambda _, s=sensor: s)
+        if state:
+            monitor.restore(state)
+        monitor.on_train_start()
+        sensor.energy_j += 20
+        wait_for(lambda sensor=sensor: sensor.reads > 10)
+        monitor.on_step_end(Step(1, 1000, 0.05))
+        monitor.close()
+        state = json.loads(json.dumps(monitor.state()))
+        path.write_text(path.read_text() + "9")  # a line that a kill has cut short
+    assert monitor.on_train_end()["energy/kwh"] == pytest.approx(40 / 3.6e6)
+    times = [float(line.split(",")[0]) for line in path.read_text().splitlines()[1:-1]]
+    assert times == sorted(set(times))
+    assert len(times) > 16

@@ -75,7 +75,7 @@ def one_step(name, rank=None):
     if "sampled" in name:
         biases["gates"], biases["price"] = (
             handle.gates.bias.detach(),
-            handle.gates._price._forces * 2 ** (rank is None),
+            handle.gates._price.forces * 2 ** (rank is None),
         )
     tensors = tiny.gradients(model) | biases
     return metrics, {

@@ -1,0 +1,140 @@
+import itertools
+import json
+import os
+import pickle
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
+from megaplug.config import CheckpointConfig, OptimConfig, ParallelConfig
+from megaplug.errors import CheckpointError
+from megaplug.models.structure import unique_state
+from megaplug.training import loop
+from megaplug.training.callbacks import Callback
+from megaplug.training.checkpoints import folders, tensors
+from megaplug.training.checkpoints.saver import Saver
+from megaplug.training.sharding import shard
+from tests import tiny
+
+FORMATS = Path(__file__).parents[1] / "formats"
+DESCRIBED = {"rows_done": 0, "config": {}, "data": {}, "figures": {}}
+SMALL = {"hidden_size": 8, "moe_intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 2}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    backend = "nccl" if request.param == "cuda" else "gloo"
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+    yield torch.device(request.param)
+    torch.distributed.destroy_process_group()
+
+
+def train(folder, device, start=None, callbacks=(), offload=False, steps=6, **keys):
+    """Returns the losses and the last weights."""
+    torch.manual_seed(0)
+    model = tiny.model("qwen3_moe", **SMALL)
+    gateskip = GateSkipConfig(
+        mask_in_training=True, mask_gradient="sampled", noise_steps=9, budget_warmup_steps=2
+    )
+    loss = LossArguments("per_token_loss", router_bias_update_rate=0.01)
+    handle = attach(model, gateskip=gateskip, chunk_loss=ChunkLossPlanConfig(), loss=loss)
+    shard(model, device, torch.float32, ParallelConfig(cpu_offload=offload))
+    config = CheckpointConfig(**{"every": 2, "keep": None, **keys})
+    saver = Saver(folder, config, lambda _: (dict(DESCRIBED), {}), lambda: 0, start)
+    batch, logged = {k: v.to(device) for k, v in tiny.batch([30, 9]).items()}, []
+    batches, optim = itertools.repeat([batch]), OptimConfig(1e-2, schedule="constant")
+    loop.train(model, handle, batches, steps, optim, callbacks, logged.append, saver, 2)
+    return [step["train/loss"] for step in logged], local(model)
+
+
+def local(model):
+    state = unique_state(model).items()
+    return {name: getattr(t, "_local_tensor", t).cpu().clone() for name, t in state}
+
+
+@pytest.mark.parametrize(("before", "after"), [(False, False), (False, True), (True, False)])
+def test_a_run_goes_on_with_or_without_offload(tmp_path, device, before, after):
+    losses, weights = train(tmp_path / "a", device, offload=before)
+    start = folders.Checkpoint.at(tmp_path / "a/step-2")
+    later, resumed = train(tmp_path / "b", device, start, offload=after)
+    tolerance = 0 if device.type == "cpu" else 1e-3
+    assert later == pytest.approx(losses[2:], abs=tolerance, rel=0)
+    torch.testing.assert_close(resumed, weights, atol=20 * tolerance, rtol=0)
+
+
+def test_the_released_format_goes_on(tmp_path, one_rank):
+    start = folders.Checkpoint.at(FORMATS / "checkpoint-1")
+    expected = json.loads((FORMATS / "checkpoint-1-losses.json").read_text())
+    assert train(tmp_path, torch.device("cpu"), start)[0] == pytest.approx(expected, abs=1e-3)
+
+
+def test_steps_go_on_while_a_checkpoint_is_written(tmp_path, device, monkeypatch):
+    write, third, noting = tensors.write, threading.Event(), Callback()
+    noting.on_step_end = lambda step: (step.number == 3 and third.set()) or {}
+
+    def held_up(*arguments):
+        assert third.wait(60)
+        write(*arguments)
+
+    monkeypatch.setattr(tensors, "write", held_up)
+    losses, _ = train(tmp_path / "a", device, callbacks=[noting])
+    start = folders.Checkpoint.at(tmp_path / "a/step-2")
+    assert train(tmp_path / "b", device, start)[0] == pytest.approx(losses[2:], abs=1e-3)
+
+
+def test_the_clock_brings_checkpoints_and_the_newest_whole_ones_are_kept(tmp_path, one_rank):
+    (tmp_path / "step-9").mkdir()  # damaged, and later than any
+    train(tmp_path, torch.device("cpu"), every=None, minutes=1e-9, keep=3)
+    assert list(folders.listed(tmp_path)) == [4, 5, 6, 9]
+    assert folders.newest(tmp_path)[0].step == 6
+
+
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+def test_a_skipped_step_moves_no_weight_threshold_or_bias(tmp_path, device, monkeypatch, fault):
+    measure, states = loop.gradient_norm, []
+
+    def spoiling(model):
+        states.append(local(model))
+        if len(states) == 4 and fault == "loss":
+            model.forward._sums[0] = torch.nan
+        elif len(states) == 4:
+            model.model.norm.weight.grad.to_local()[0] = torch.inf
+        return measure(model)
+
+    monkeypatch.setattr(loop, "gradient_norm", spoiling)
+    train(tmp_path, device, enabled=False)
+    torch.testing.assert_close(states[4], states[3], atol=0, rtol=0)
+    for name in ("gateskip.means", "gateskip.bias", "model.layers.0.mlp.gate.selection_bias"):
+        assert not torch.equal(states[5][name], states[4][name])
+
+
+class Planted:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_nothing_is_unpickled_but_tensors_and_their_description(tmp_path):
+    planted = Planted(str(tmp_path / "ran"))
+    dcp.save({"entry": planted}, checkpoint_id=tmp_path / "entry", no_dist=True)
+    (tmp_path / "metadata").mkdir()
+    (tmp_path / "metadata/.metadata").write_bytes(pickle.dumps(planted))
+    for name in ("entry", "metadata"):
+        with pytest.raises(CheckpointError, match="which is refused"):
+            tensors.read_into({"entry": torch.zeros(1)}, tmp_path / name)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
+    manifest = shutil.copytree(FORMATS / "checkpoint-1", tmp_path / "step-2") / folders.MANIFEST
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    with pytest.raises(CheckpointError, match="Upgrade megaplug"):
+        folders.newest(tmp_path)
