@@ -49,7 +49,9 @@ def shapes_in(path: Path) -> dict[str, tuple[torch.Size, torch.dtype]]:
 def read_into(tensors: dict[str, Tensor], path: Path) -> None:
     """Each rank reads its own shards, however the checkpoint was sharded. All must call it."""
     with _worded(f"cannot read {path}"):
-        dcp.load(tensors, storage_reader=_Reader(path), no_dist=ranks.world_size() == 1)
+        reader = _Reader(path)
+        reader.read_metadata()  # torch 2.11's `load` would swallow the reason for a refusal
+        dcp.load(tensors, storage_reader=reader, no_dist=ranks.world_size() == 1)
 
 
 def read_whole(name: str, path: Path) -> Tensor | None:
