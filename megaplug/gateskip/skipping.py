@@ -14,9 +14,7 @@ from torch import Tensor
 from megaplug.gateskip import on_device, on_host
 from megaplug.gateskip.choices import Choice, OnDevice, OnDeviceWaiting, OneToken, OnHost
 from megaplug.gateskip.site import Site
-from megaplug.models.linears import (
-    kernels_fit,
-)
+from megaplug.models.linears import kernels_fit
 from megaplug.models.structure import Branch
 
 _ABSENT = object()

@@ -9,7 +9,7 @@ import torch
 from benchmarks import generation, page, shapes, skipping, step
 from benchmarks.targets import Target
 from benchmarks.timing import WrongResultError
-from megaplug.gateskip import skipping as product_skipping
+from megaplug.gateskip import on_host
 
 SMALL = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -49,8 +49,8 @@ def test_the_skipping_benchmarks_masks_meet_the_budget_and_a_wrong_scatter_is_re
     rows = skipping.measure(sizes)
     assert [row["kept"] for row in rows.values()] == pytest.approx([0.8, 0.8], abs=0.05)
 
-    scatter = product_skipping._scattered
-    monkeypatch.setattr(product_skipping, "_scattered", lambda v, *a: scatter(v.roll(1, 0), *a))
+    scatter = on_host._scattered
+    monkeypatch.setattr(on_host, "_scattered", lambda v, *a: scatter(v.roll(1, 0), *a))
     with pytest.raises(WrongResultError):
         skipping.measure(sizes)
 
