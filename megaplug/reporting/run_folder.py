@@ -109,7 +109,13 @@ class RunFolder:
 
     def read_record(self) -> dict[str, Any]:
         """Empty if there is none."""
-        return _read(self.record)
+        record = _read(self.record)
+        if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
+            raise ConfigError(
+                f"{self.path} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade megaplug."
+            )
+        return record
 
     def mark_finished(self) -> None:
         _write(self.record, json.dumps(self.read_record() | {"finished": True}, indent=2))

@@ -12,6 +12,7 @@ import sys
 import time
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -191,6 +192,18 @@ def test_two_ranks_stop_together_and_go_on_exactly_or_on_one(job, tmp_path):
     assert max(abs(a["train/loss"] - b["train/loss"]) for a, b in same_masks) < 1e-4
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("change", ["train.compile=true", "parallel.cpu_offload=true"])
+def test_on_a_gpu_the_job_goes_on_in_bf16(job, tmp_path, change):
+    keys = (*job, "parallel.nproc=1", "checkpoint.keep=null", "data.packing=true")
+    first = run("train", tmp_path / "first", *keys, gpu=True).succeeded()
+    given = f"checkpoint.resume={first.folder / 'checkpoints/step-12'}"
+    resumed = run("train", tmp_path / "resumed", *keys, given, change, gpu=True).succeeded()
+    assert "Resuming after step 12" in resumed.output
+    assert resumed.series("train/tokens") == first.series("train/tokens")
+    assert resumed.series("train/loss") == pytest.approx(first.series("train/loss"), abs=0.03)
+
+
 @pytest.mark.parametrize(
     ("action", "message"),
     [
@@ -286,6 +299,20 @@ def test_a_change_can_be_allowed_and_the_text_can_move(job, halfway, tmp_path):
     keys = f"data.train={moved}", "optim.lr=0", "checkpoint.may_change=[optim.lr]"
     rates = run("train", halfway, *job, *keys).succeeded().series("train/lr")
     assert (min(rates[:12]) > 0, rates[12:]) == (True, [0] * 12)
+
+
+def test_a_run_that_the_released_version_stopped_goes_on(tmp_path):
+    stored = shutil.copytree(Path(__file__).parents[1] / "formats/run-1", tmp_path / "stored")
+    expected = json.loads((stored / "expected.json").read_text())
+    resumed = run("train", stored / "run", *expected["keys"]).succeeded()
+    assert "Resuming after step 3" in resumed.output
+    assert resumed.series("train/tokens") == expected["tokens"]
+    assert resumed.series("train/loss") == pytest.approx(expected["losses"], abs=1e-3)
+
+
+def test_a_newer_run_folder_is_refused(job, halfway):
+    (halfway / "run.json").write_text(json.dumps({"format_version": 99}))
+    assert "Upgrade megaplug" in run("train", halfway, *job).output
 
 
 def test_a_finished_run_is_left_as_it_is(job, whole):
