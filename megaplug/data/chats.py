@@ -8,7 +8,8 @@ differs, and the special token that ends it.
 import re
 from typing import Any
 
-from megaplug.data.documents import Chat, Message
+from megaplug.data.documents import Chat
+from megaplug.data.values import Message
 from megaplug.errors import DataError
 
 Span = tuple[int, int]  # of characters
@@ -30,10 +31,15 @@ class Template:
                 "model, or its tokenizer through model.tokenizer_name_or_path."
             )
         whole, spans, open_ended = self._render(chat, chat.messages), [], False
-        for at, message in enumerate(chat.messages):
-            if message["role"] != "assistant" or at < chat.first_taught:
-                continue
+        for at in chat.taught:
             marked = [*chat.messages]
+            if marked[at].get("tool_calls"):
+                marked[at] = {"role": "assistant", "content": marked[at]["content"]}
+                if self._render(chat, marked) == whole:
+                    raise DataError(
+                        f"{chat.where}: message {at + 1} calls a tool, and the chat template does "
+                        "not write such calls. Use a tokenizer whose template does."
+                    )
             marked[at] = {"role": "assistant", "content": _MARKER}
             before, *after = self._render(chat, marked).split(_MARKER)
             if len(after) != 1:

@@ -42,12 +42,12 @@ def decompressed(file: IO[bytes]) -> Any:
     return file
 
 
-def parts(file: IO[bytes], path: Path) -> Iterator[str]:
+def parts(file: IO[bytes], path: Path, errors: str = "strict") -> Iterator[str]:
     """Every line ends in \\n."""
     stream = decompressed(file)
     data, line = stream.read(PART_BYTES), 1
     encoding = _encoding(data)
-    decoder = codecs.getincrementaldecoder(encoding)()
+    decoder = codecs.getincrementaldecoder(encoding)(errors)
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     while True:
         state = decoder.getstate()

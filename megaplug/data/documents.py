@@ -1,16 +1,19 @@
 """What a record holds: a text, a prompt and its completion, or a chat."""
 
-import json
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from megaplug.config import DataConfig
-from megaplug.data.decoding import require_size
+from megaplug.data.values import Message, folded, is_chat, is_null, messages_of, parsed, string_of
 from megaplug.errors import DataError
 
-MESSAGES, TOOLS = "messages", "tools"
-Message = dict[str, Any]
+TEXT, CHATS = "text", ("messages", "conversations")
+_OF_A_CHAT = ("system", "tools")
+# Their values are meant for training, so they are counted where they are not read.
+_NOTABLE = (*CHATS, "completion", "input", "context", "system")
+_OTHER_ROLES = ("system", "developer", "user", "tool", "function", "ipython")
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Pair:
 class Chat:
     messages: list[Message]
     tools: Any
-    first_taught: int  # the messages before it are a prompt, whoever speaks
+    taught: list[int]  # the places of the messages to learn
     where: str
 
 
@@ -41,15 +44,13 @@ class Fields:
     def __init__(self, config: DataConfig) -> None:
         self._text, self.limit = config.text_field, config.max_record_chars
         pair = config.prompt_field or "prompt", config.completion_field or "completion"
-        self._forms: list[tuple[str, ...]] = [(config.text_field,), (MESSAGES,)]
-        self._forms.insert(0 if config.prompt_field or config.completion_field else 2, pair)
+        # Once fields are named no others are tried, or a slip would train on the wrong ones.
+        named: list[tuple[str, ...]] = [pair] * bool(config.prompt_field or config.completion_field)
+        named += [(config.text_field,)] * (config.text_field != TEXT)
+        self._forms = named or [(TEXT,), *((name,) for name in CHATS), pair]
 
     def among(self, names: Collection[str], where: str) -> list[str] | None:
-        for form in self._forms:
-            found = [_alike(wanted, names, where) for wanted in form]
-            if None not in found:
-                return list(map(str, found))
-        return None
+        return next(self._forms_among(names, where), None)
 
     def require(self, names: Collection[str], where: str) -> list[str]:
         if (found := self.among(names, where)) is None:
@@ -61,83 +62,68 @@ class Fields:
             )
         return found
 
-    def document(self, record: Any, where: str) -> Document | None:
+    def columns(self, names: Collection[str], where: str) -> list[str]:
+        """Those of a table that `document` may look at."""
+        self.require(names, where)
+        wanted = {folded(name) for form in (*self._forms, _OF_A_CHAT, _NOTABLE) for name in form}
+        return [name for name in names if folded(name) in wanted]
+
+    def document(self, record: Any, where: str, left_out: Counter[str]) -> Document | None:
         """None for one that is empty."""
         if not isinstance(record, Mapping):
             raise DataError(f'{where}: expected an object such as {{"{self._text}": "..."}}.')
         names = self.require(record, where)
-        values = [record[name] for name in names]
-        if _folded(names[0]) == MESSAGES != _folded(self._text) or any(map(_is_chat, values)):
-            turns = [self._messages(record[name], name, where) for name in names]
-            first_taught = len(turns[0]) if len(turns) > 1 else 0
-            messages = [message for part in turns for message in part]
-            tools = _parsed(record.get(TOOLS) or None, TOOLS, where)
-            return Chat(messages, tools, first_taught, where) if messages else None
-        *prompt, text = (self._string(record[name], name, where) for name in names)
-        if not text.strip():
+        if is_null(record[names[-1]]):  # a merged table has every form's columns
+            forms = self._forms_among(record, where)
+            names = next((form for form in forms if not is_null(record[form[-1]])), names)
+        rest = {folded(name): value for name, value in record.items() if name not in names}
+        found: Document | None = None
+        named_a_chat = folded(names[0]) in CHATS and folded(names[0]) != folded(self._text)
+        if named_a_chat or any(is_chat(record[name]) for name in names):
+            turns = [messages_of(record[name], name, where, self.limit) for name in names]
+            system, tools = (rest.pop(name, None) for name in _OF_A_CHAT)
+            found = self._chat(turns, system, parsed(tools, "tools", where), where, left_out)
+        else:
+            *prompt, text = (string_of(record[name], name, where, self.limit) for name in names)
+            if text.strip():
+                found = Pair(prompt[0], text) if prompt else Text([text])
+        for name in _NOTABLE:
+            if isinstance(value := rest.get(name), str | list) and value:
+                left_out[f"values of {name!r}, a field that is not read"] += 1
+        return found
+
+    def _forms_among(self, names: Collection[str], where: str) -> Iterator[list[str]]:
+        for form in self._forms:
+            found = [_alike(wanted, names, where) for wanted in form]
+            if None not in found:
+                yield list(map(str, found))
+
+    def _chat(
+        self, turns: list[list[Message]], system: Any, tools: Any, where: str, left: Counter[str]
+    ) -> Chat | None:
+        """Of two lists of `turns` the first is a prompt, whoever speaks in it."""
+        if not (messages := [message for part in turns for message in part]):
             return None
-        return Pair(prompt[0], text) if prompt else Text([text])
-
-    def _string(self, value: Any, name: str, where: str) -> str:
-        if value is None:  # how a table's empty cell is exported
-            return ""
-        if not isinstance(value, str):
-            shown = json.dumps(value, default=str)[:40]
-            raise DataError(f"{where}: {name!r} must be a string, not {shown}.")
-        require_size(len(value), self.limit, where)
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise DataError(f"{where}: the text holds half of a \\u surrogate pair.") from None
-        return value
-
-    def _messages(self, value: Any, name: str, where: str) -> list[Message]:
-        turns = _parsed(value or [], name, where)
-        if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-            raise DataError(f"{where}: {name!r} must be a list of objects with role and content.")
-        messages = []
-        for number, turn in enumerate(turns, start=1):
-            # A table gives every message the keys that any has, with nulls.
-            message = {_folded(key): value for key, value in turn.items() if value is not None}
-            if not isinstance(role := message.get("role"), str) or not (
-                {"content", "tool_calls"} & set(map(_folded, turn))
-            ):
-                raise DataError(
-                    f"{where}: message {number} needs a role and a content. "
-                    f"It has {', '.join(map(repr, turn)) or 'no keys'}."
-                )
-            content = message.get("content")
-            if isinstance(content, list) and all(_is_text_part(part) for part in content):
-                content = "".join(part["text"] for part in content)
-            content = self._string(content, "content", f"{where}, message {number}")
-            messages.append(message | {"role": _folded(role), "content": content})
-        require_size(sum(len(message["content"]) for message in messages), self.limit, where)
-        return messages
-
-
-def _folded(name: str) -> str:
-    return name.strip().casefold()
+        system = string_of(system, "system", where, self.limit)
+        if system.strip() and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        taught = []
+        for at in range(len(messages) - len(turns[-1]), len(messages)):
+            if (message := messages[at])["role"] != "assistant":
+                if message["role"] not in _OTHER_ROLES:
+                    left["turns of an unknown role from the loss"] += 1
+            elif message.get("weight") == 0:
+                left["turns of weight 0 from the loss"] += 1
+            elif message["content"].strip() or message.get("tool_calls"):
+                taught.append(at)
+            else:
+                left["empty replies from the loss"] += 1
+        return Chat(messages, tools, taught, where)
 
 
 def _alike(wanted: str, names: Collection[str], where: str) -> str | None:
     alike = [name for name in names if name == wanted]
-    alike = alike or [name for name in names if _folded(name) == _folded(wanted)]
+    alike = alike or [name for name in names if folded(name) == folded(wanted)]
     if len(alike) > 1:
         raise DataError(f"{where}: {' and '.join(map(repr, alike))} could each be {wanted!r}.")
     return alike[0] if alike else None
-
-
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
-
-
-def _parsed(value: Any, name: str, where: str) -> Any:
-    """A table's cell holds a list as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{where}: {name!r} is a string, and not JSON ({error}).") from None

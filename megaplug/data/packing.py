@@ -1,6 +1,7 @@
 """Puts short rows together, so that a batch holds little padding."""
 
 import bisect
+import copy
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,13 @@ class Packs(Sequence[Pack]):
         owners = np.fromiter(_placed(lengths[longest_first], seq_len), np.int64, len(rows))
         self._rows, self._order = rows, longest_first[np.argsort(owners, kind="stable")]
         self._bounds = np.concatenate([[0], np.bincount(owners).cumsum()])
+
+    def with_more(self, rows: Sequence[Row]) -> "Packs":
+        """`rows` begins with ours. The rest are full, so each is a pack of its own, at the end."""
+        packs, more = copy.copy(self), np.arange(len(self._rows), len(rows))
+        packs._rows, packs._order = rows, np.concatenate([self._order, more])
+        packs._bounds = np.concatenate([self._bounds, more + 1])
+        return packs
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

@@ -29,13 +29,17 @@ def suffix_of(path: Path) -> str:
 
 
 def read_file(
-    path: Path, fields: Fields, left_out: Counter[str], watch: Callable[[int], None]
+    path: Path,
+    fields: Fields,
+    left_out: Counter[str],
+    watch: Callable[[int], None],
+    errors: str = "strict",
 ) -> Iterator[Document | None]:
     """None stands for an empty document. `watch` is told how far the file has been read."""
 
     def text(file: IO[bytes]) -> Iterator[str]:
         try:
-            for part in decoding.parts(file, path):
+            for part in decoding.parts(file, path, errors):
                 yield part
                 if not file.closed:
                     watch(file.tell())
@@ -57,7 +61,7 @@ def read_file(
                 read = jsonl_records if kind == "jsonl" else json_records
                 records = read(text(file), path, fields)
             for number, (record, where) in enumerate(records):
-                yield fields.document(record, where)
+                yield fields.document(record, where, left_out)
                 if kind == "parquet" and number % 1024 == 0:
                     watch(file.tell())
     except decoding.READ_ERRORS as error:

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from megaplug.data.documents import TOOLS, Document, Fields, Text
+from megaplug.data.documents import Document, Fields, Text
 from megaplug.data.readers import KINDS, read_file, suffix_of
+from megaplug.data.tables import RowError
 from megaplug.errors import DataError
 
 log = logging.getLogger(__name__)
@@ -89,35 +90,47 @@ def _files(name: str, path: Path, fields: Fields) -> list[Path]:
         if suffix_of(path) not in KINDS:
             raise DataError(f"cannot read {path}, a {suffix_of(path)} file. {_ALLOWED}")
         return [path]
-    pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
+    folder = next((one for one in (path, *path.parents) if one.is_dir()), path)  # may have brackets
+    pattern = str(
+        Path(glob.escape(str(folder)), "**" if folder == path else path.relative_to(folder))
+    )
     found = sorted(Path(file) for file in glob.glob(pattern, recursive=True)) if name else []
-    if not (files := [file for file in found if file.is_file()]):
+    if not (files := [file for file in found if not file.is_dir()]):
         raise DataError(f"no file is found at {name!r}. {_ALLOWED}")
     # A file without a suffix is text only if named outright; in a folder it is a LICENSE or such.
     kinds = {
-        file: KINDS[suffix] for file in files if (suffix := suffix_of(file)) in KINDS and suffix
+        file: KINDS[suffix]
+        for file in files
+        if (suffix := suffix_of(file)) in KINDS and suffix and file.is_file()
     }
     if not kinds:
         raise DataError(f"{name} holds only files such as {files[0].name}. {_ALLOWED}")
-    tables = {file for file, kind in kinds.items() if kind not in ("text", "jsonl")}
-    cards = {file for file in kinds if file.name.lower() == "readme.md"}
-    if kinds.keys() - tables - cards:  # a table beside texts may be notes about them
-        passed_over = {file for file in tables if not _opens_with_a_document(file, fields)}
-    else:
-        passed_over = cards if tables else set()
-    if others := [file for file in files if file not in kinds or file in passed_over]:
+    texts = {file for file, kind in kinds.items() if kind == "text"}
+    if len(texts) < len(kinds) and all(file.name.lower() == "readme.md" for file in texts):
+        kinds = {file: kind for file, kind in kinds.items() if file not in texts}
+    if others := [file for file in files if file not in kinds]:
         log.warning("Left out %d files of other kinds, such as %s.", len(others), others[0])
-    return [file for file in kinds if file not in passed_over]
+    tables = [file for file, kind in kinds.items() if kind not in ("text", "jsonl")]
+    notes = _without_documents(tables, fields) if len(tables) < len(kinds) else set()
+    return [file for file in kinds if file not in notes]
 
 
-def _opens_with_a_document(path: Path, fields: Fields) -> bool:
-    documents: Any = read_file(path, fields, Counter(), lambda _: None)
-    try:
-        with closing(documents):
-            next(documents)
-    except (DataError, StopIteration):
-        return False
-    return True
+def _without_documents(tables: list[Path], fields: Fields) -> set[Path]:
+    """Beside texts such tables may be notes. One with a bad byte or row is not among them."""
+    reasons = {}
+    for path in tables:
+        documents: Any = read_file(path, fields, Counter(), lambda _: None, errors="replace")
+        try:
+            with closing(documents):
+                next(documents)
+        except RowError:
+            continue
+        except (DataError, StopIteration) as error:
+            reasons[path] = str(error) or f"{path} is empty."
+    if reasons:
+        largest = reasons[max(reasons, key=lambda path: path.stat().st_size)]
+        log.warning("Left out %d tables that give no text. The largest: %s", len(reasons), largest)
+    return set(reasons)
 
 
 @dataclass(frozen=True)
@@ -150,7 +163,7 @@ class _Dataset:
                 )
             log.info("%s: the %s split of %s.", key, split, name)
             found = found[split]
-        columns = fields.require(found.column_names, name) + [TOOLS] * (TOOLS in found.column_names)
+        columns = fields.columns(found.column_names, name)
         return cls(name, found.select_columns(columns).with_format(None), fields)
 
     def identity(self) -> Any:
@@ -161,7 +174,7 @@ class _Dataset:
         records: Iterable[Any] = self.rows
         for number, record in enumerate(records):
             watch(number / len(self.rows))
-            yield self.fields.document(record, f"{self.name}, row {number + 1}")
+            yield self.fields.document(record, f"{self.name}, row {number + 1}", left_out)
 
 
 def _digest(path: Path) -> str:

@@ -18,6 +18,13 @@ def test_every_row_is_packed_whole_and_at_most_one_pack_is_half_empty(lengths):
     assert sum(size <= 8 for size in sizes) <= 1
 
 
+def test_more_rows_come_after_the_packs_and_change_none():
+    rows = [np.full(length, length, np.int32) for length in (3, 9, 16, 5, 16, 16)]
+    packs = Packs(rows[:4], 16)
+    lengths = [[len(row) for row in one] for one in packs.with_more(rows)]
+    assert lengths == [*([len(row) for row in one] for one in packs), [16], [16]]
+
+
 def test_a_packed_batch_marks_its_documents_and_counts_their_targets():
     packs = [[np.int32([1, 2, 3]), np.int32([4, 5])], [np.int32([6, 7, 8, 9, 10, 11])]]
     (batch,) = packed_micro_batches(packs, 2, 6, torch.device("cpu"))

@@ -93,6 +93,8 @@ def test_no_format_depends_on_where_a_part_ends(tmp_path_factory, texts, part_by
         'Our notes, 2026\n\nID;Text\n1;a, b\n;\n\n2;"c;\nd"\n',
         'sep=;\n TEXT ;id;\na, b;1;\n"c;\nd";2\n',
         'Text,\nid,text\n1,"a, b"\n\ufeffid,text\n2,"c;\nd",,\n',
+        'Our notes, 2026\nid,text\n1,"a, b"\n2,"c;\nd"',
+        'Text,,\n,,\nid,text,n\n1,"a, b",\n2,"c;\nd",',
         'text\na, b\n"c;\nd"',
     ],
 )
@@ -101,11 +103,12 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path, content):
     assert read(tmp_path / "a.csv") == ["a, b", "c;\nd"]
 
 
-def test_parquet_is_read_without_the_card_beside_it(tmp_path, caplog):
+def test_records_are_read_without_the_card_beside_them(tmp_path, caplog):
     columns = pyarrow.table({"Text": [*DOCUMENTS, None], "n": range(4)})
     pyarrow.parquet.write_table(columns, tmp_path / "a.parquet", row_group_size=2)
     (tmp_path / "README.md").write_text("A dataset")
-    assert read(tmp_path) == DOCUMENTS
+    (tmp_path / "b.jsonl").write_text(JSONL)
+    assert read(tmp_path) == 2 * DOCUMENTS
     assert "Left out 1 files" in caplog.text
 
 
@@ -138,6 +141,28 @@ def test_the_text_field_is_found_in_any_case_or_by_name(tmp_path):
     assert read(path, "body") == ["b"]
 
 
+@pytest.mark.parametrize(
+    ("field", "keys"), [("bdy", {}), ("text", {"completion_field": "anwser"})], ids=["text", "pair"]
+)
+def test_a_mistyped_field_does_not_fall_back_on_another(tmp_path, field, keys):
+    record = dict.fromkeys(["body", "text", "prompt", "completion", "answer"], "a")
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(record))
+    with pytest.raises(DataError, match="no field"):
+        read(path, field, **keys)
+
+
+def test_a_fault_beside_texts_matters_only_in_a_table_of_texts(tmp_path):
+    (tmp_path / "a.txt").write_text("a")
+    (tmp_path / "index.csv").write_bytes(b"file,author\na.txt,Ren\xe9e\n")
+    assert read(tmp_path) == ["a"]
+    (tmp_path / "more.csv").write_bytes(b"text\nb\ncaf\xe9\n")
+    with pytest.raises(DataError, match=r"more\.csv, line 3: not valid UTF-8"):
+        read(tmp_path)
+    (tmp_path / "more.csv").write_bytes(b"id,text\n1,b, c\n")
+    with pytest.raises(DataError, match=r"more\.csv, line 2: 3 cells"):
+        read(tmp_path)
+
+
 def test_folders_and_globs_count_what_they_leave_out(tmp_path, caplog, tokenizer):
     folder = tmp_path / "notes [2026]"
     (folder / "inner").mkdir(parents=True)
@@ -150,12 +175,13 @@ def test_folders_and_globs_count_what_they_leave_out(tmp_path, caplog, tokenizer
     }.items():
         (folder / name).write_text(text)
     assert read(folder) == ["a", "b"]
-    assert "Left out 2 files" in caplog.text
+    assert "Left out 1 files" in caplog.text
+    assert "e.json, line 1: no field 'text'" in caplog.text
     for _ in ("tokenised", "cached"):
         caplog.clear()
         build_corpus(DataConfig(str(folder)), tokenizer)
         assert "left out 1 empty documents" in caplog.text
-    assert read(tmp_path / "*/**/*.md") == ["b"]
+    assert read(tmp_path / "*/**/*.md") == read(folder / "*/*.md") == ["b"]
 
 
 @pytest.mark.parametrize(
@@ -175,13 +201,16 @@ def test_folders_and_globs_count_what_they_leave_out(tmp_path, caplog, tokenizer
         ("a.xlsx", b"PK", r"a \.xlsx file. Allowed"),
         ("a.jsonl", b"[" * 9999, "line 1: not JSON"),
         ("a.jsonl", b'{"Text": "a", "TEXT": "b"}', "could each be 'text'"),
-        ("a.jsonl", b'{"messages": [{"from": "human"}]}', "message 1 needs a role"),
+        ("a.jsonl", b'{"messages": [{"role": "user"}]}', "message 1 needs a role"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}\n{"text": "c"}]', "line 3: not JSON"),
         ("a.json", b'[{"text": "a"},\n', "line 2: not JSON"),
         ("a.csv", b"id,text\n1,a\n2,b, c\n", "line 3: 3 cells, but the header has 2"),
         ("a.csv", b"text,id\na\nb,1\n", "line 2: 1 cells"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: a quoted cell is not closed"),
         ("a.csv", b"Notes\nid;body\n1;a\n", "line 2: no field .* It has 'id', 'body'"),
+        ("a.csv", b"id,body,kind\n1,a,text\n2,b,image\n", "could be line 1, .* or line 2"),
+        ("a.csv", b"text,,\nHello, world,\n", "line 2: 3 cells, but the header has 1"),
+        ("a.json", b'{"text": {"0": "a"}}', 'orient="records"'),
         ("a.csv", b"text,text\na,b\n", "could each be"),
         ("a.csv", b"", "holds no text"),
         ("a.parquet", b"PAR1 and no more", "cannot read .* as Parquet"),

@@ -111,6 +111,48 @@ def test_only_the_assistants_turns_are_learned(tmp_path, tokenizer, name):
     assert learned == expected
 
 
+def test_a_chat_is_the_same_as_sharegpt_or_a_merged_table_holds_it(tmp_path, tokenizer):
+    tokenizer, speakers = chatting(tokenizer), ["human", "gpt", "human", "model"]
+    turns = [{"from": a, "value": b["content"]} for a, b in zip(speakers, TURNS[1:], strict=True)]
+    records = [
+        {"messages": TURNS},
+        {"System": "Be brief.", "conversations": turns},
+        {"text": None, "messages": TURNS, "prompt": None, "completion": float("nan")},
+    ]
+    first, *others = (row.tolist() for row in rows_of(tmp_path, tokenizer, records))
+    assert others == [first, first]
+
+
+@pytest.mark.parametrize(
+    ("change", "count"),
+    [
+        ({"weight": 0}, "1 turns of weight 0"),
+        ({"content": None}, "1 empty replies"),
+        ({"role": "narrator"}, "1 turns of an unknown role"),
+    ],
+)
+def test_a_turn_that_is_not_learned_is_counted(tmp_path, tokenizer, caplog, change, count):
+    tokenizer, turns = chatting(tokenizer), [*TURNS[:4], TURNS[4] | change]
+    rows = rows_of(tmp_path, tokenizer, [{"messages": turns}])
+    assert read_and_learned(rows, tokenizer)[1] == "no</s>"
+    assert count in caplog.text
+
+
+def test_a_tool_call_is_learned_if_the_template_writes_it(tmp_path, tokenizer):
+    calls = [{"messages": [TURNS[1], {"role": "assistant", "tool_calls": [{"name": "look"}]}]}]
+    with pytest.raises(DataError, match="message 2 calls a tool"):
+        rows_of(tmp_path, chatting(tokenizer), calls)
+    written = "{% for call in m.tool_calls %}{{ call.name }}(){% endfor %}</s>"
+    tokenizer = chatting(tokenizer, CHAT_ML.replace("</s>", written))
+    assert read_and_learned(rows_of(tmp_path, tokenizer, calls), tokenizer)[1] == "look()</s>"
+
+
+def test_an_input_beside_the_named_prompt_is_counted(tmp_path, tokenizer, caplog):
+    records = [{"instruction": "Add", "input": given, "output": "3"} for given in ("1, 2", "")]
+    rows_of(tmp_path, tokenizer, records, prompt_field="instruction", completion_field="output")
+    assert "left out 1 values of 'input'" in caplog.text
+
+
 def test_a_prompt_of_messages_teaches_none_of_its_turns(tmp_path, tokenizer):
     tokenizer = chatting(tokenizer)
     rows = rows_of(tmp_path, tokenizer, [{"prompt": TURNS[:4], "completion": TURNS[4:]}])
