@@ -1,7 +1,6 @@
 """Builds the model to be trained, attached and sharded, without any rank holding it whole."""
 
 import dataclasses
-import functools
 import logging
 from typing import Any
 
@@ -39,7 +38,7 @@ def assemble(setting: Setting, device: torch.device) -> tuple[Any, Attachment, b
     if hollow and (teacher := model.forward.teacher):
         _fill_teacher(setting, hollow, teacher, device)
     speed.prepare(setting, model, device)
-    fill = functools.partial(hollow.fill, model) if hollow else lambda _: None
+    fill = hollow.filler(model) if hollow else lambda _: None
     shard(model, device, setting.dtype, job.parallel, fill)
     return model, attachment, given is not None
 
@@ -61,7 +60,7 @@ def _hollow(setting: Setting) -> Hollow | None:
 
 
 def _fill_teacher(setting: Setting, hollow: Hollow, teacher: Any, device: torch.device) -> None:
-    fill = functools.partial(hollow.fill, teacher.model, dtype=setting.dtype)
+    fill = hollow.filler(teacher.model, setting.dtype)
     if ranks.world_size() > 1 or setting.job.parallel.cpu_offload:
         shard(teacher.model, device, setting.dtype, setting.job.parallel, fill)
         teacher.placed = device, setting.dtype

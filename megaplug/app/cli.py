@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -63,14 +64,16 @@ def main(command: str) -> None:
     sys.argv[1:] = map(overrides.mended, sys.argv[1:])
     program = _program()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # has Hydra raise its errors, so that we can word them
-    failures, process = [], os.getpid()
+    failures, sweeps, process = [], [], os.getpid()
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
     def run(composed: DictConfig) -> None:
         register()  # a launcher may have brought this function to a new process
+        if (settings := HydraConfig.get()).mode == RunMode.MULTIRUN:
+            sweeps.append(os.path.abspath(settings.sweep.dir))
         try:
             with signals.raising():
-                _start(command, to_job(composed), HydraConfig.get(), program)
+                _start(command, to_job(composed), settings, program)
         except MegaplugError as error:  # caught here, so that a sweep's other jobs still run
             print(f"Error: {redacted(str(error))}", file=sys.stderr)
             failures.append(error)
@@ -80,7 +83,7 @@ def main(command: str) -> None:
     try:
         run()
     except KeyboardInterrupt as error:
-        print("Interrupted.", file=sys.stderr)
+        print("Interrupted.", *map(_repeating, sweeps[:1]), file=sys.stderr)
         sys.exit(128 + (error.signal if isinstance(error, Stopped) else signal.SIGINT))
     except MegaplugError as error:
         sys.exit(f"Error: {redacted(str(error))}")
@@ -95,6 +98,15 @@ def main(command: str) -> None:
         sys.exit(f"Error: {error}. Check that hydra.run.dir can be written to, and has room.")
     if failures:
         sys.exit(1)
+
+
+def _repeating(sweep: str) -> str:
+    words = [sys.executable, *(word for word in sys.argv if "hydra.sweep.dir=" not in word)]
+    after = next(
+        (at for at, word in enumerate(words) if "=" in word and word[0] != "-"), len(words)
+    )
+    words.insert(after, overrides.setting_of("hydra.sweep.dir", sweep))  # among the overrides
+    return f"To go on with the whole sweep, run:\n  {redacted(shlex.join(words))}"
 
 
 def _program() -> list[str]:

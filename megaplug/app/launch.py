@@ -1,6 +1,5 @@
 """Starts the ranks, or joins those that torchrun, `accelerate launch` or submitit has started."""
 
-import datetime
 import functools
 import os
 import sys
@@ -103,11 +102,11 @@ def _as_rank(worker: Worker, config: ParallelConfig, **group: Any) -> None:
 
 @contextmanager
 def _group(device: torch.device, config: ParallelConfig, **group: Any) -> Iterator[None]:
-    backend, timeout = "gloo", datetime.timedelta(minutes=config.timeout_minutes)
+    backend = "gloo"
     if device.type == "cuda":  # callbacks add up on the CPU, where no queued step holds them up
         torch.cuda.set_device(device)
         backend = "nccl" if group.get("world_size") == 1 else "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, timeout=timeout, **group)
+    dist.init_process_group(backend, timeout=config.timeout, **group)
     try:
         yield
     finally:

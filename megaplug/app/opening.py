@@ -1,5 +1,6 @@
 """Opens a command's run folder and its log."""
 
+import dataclasses
 import logging
 import os
 import shlex
@@ -12,8 +13,10 @@ import transformers
 from megaplug import ranks
 from megaplug.app import launch
 from megaplug.app.overrides import setting_of
+from megaplug.app.preflight import Plan
 from megaplug.app.resuming import Start, described, find_start
 from megaplug.config import JobConfig
+from megaplug.errors import DataError
 from megaplug.reporting.console import logging_to
 from megaplug.reporting.run_folder import RunFolder
 from megaplug.training.checkpoints.folders import listed
@@ -51,6 +54,25 @@ def folder_for_training(job: JobConfig, path: Path) -> Iterator[tuple[RunFolder,
         yield folder, start
 
 
+def recorded(plan: Plan, start: Start) -> Plan:
+    """Records the run, and looks whether every rank has its text and can see its folder."""
+    job, folder = plan.setting.job, plan.setting.folder
+    record = {"id": start.run_id, "data": start.data if start.trained else plan.digests}
+    if ranks.highest([ranks.from_first(lambda: plan.digests) != plan.digests])[0]:
+        raise DataError(
+            "The text or the model is not the same on every rank. Each node needs the same "
+            "data.train, data.eval, model files and overrides."
+        )
+    ranks.from_first(lambda: folder.write_config("train", described(job), record))
+    for warning in start.warnings:
+        log.warning("%s", warning)
+    if not ranks.highest([folder.read_record().get("id") != start.run_id])[0]:
+        return plan
+    log.warning("Not every node sees %s, so this run saves no checkpoints.", folder.path)
+    job = dataclasses.replace(job, checkpoint=dataclasses.replace(job.checkpoint, enabled=False))
+    return dataclasses.replace(plan, setting=dataclasses.replace(plan.setting, job=job))
+
+
 @contextmanager
 def logging_if(first: bool, folder: RunFolder | None) -> Iterator[None]:
     """Only the first process logs. The others would say the same."""
@@ -67,7 +89,7 @@ def telling_how_to_resume(command: Sequence[str], folder: RunFolder, first: bool
 
     def tell(opening: str) -> None:
         line = shlex.join([*command, setting_of("hydra.run.dir", str(folder.path))])
-        how = " (under your launcher, for several nodes)" if launch.launched_externally() else ""
+        how = ", under the same launcher" if launch.launched_externally() else ""
         with logging_to(folder.log if first and command else None):
             log.info("%s, run this in %s%s:\n  %s", opening, os.getcwd(), how, line)
 

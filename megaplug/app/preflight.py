@@ -21,6 +21,7 @@ from megaplug.evaluation.generation import encode_prompts
 from megaplug.gateskip.budgets import lowest_budget
 from megaplug.gateskip.gates import require_kind
 from megaplug.kernels.support import serves
+from megaplug.models.checkpoint import fingerprint
 from megaplug.models.freezing import freeze
 from megaplug.models.structure import find_blocks
 from megaplug.reporting.console import progress_of
@@ -38,14 +39,14 @@ class Plan:
     train_rows: Rows
     eval_rows: list[Row]
     export_obstacle: str | None
-    digests: dict[str, str]  # of the rows to train on, and of those to score
+    digests: dict[str, str]  # of the rows to train on, those to score, and the model's files
     packs: Packs | None = None  # the training rows, if they are packed
 
     def with_more_rows(self, rows: list[Row]) -> "Plan":
         if not rows:
             return self
         joined = self.train_rows.with_more(rows)
-        packs = self.packs and Packs(joined, self.setting.job.data.seq_len)
+        packs = self.packs and self.packs.with_more(joined)
         return dataclasses.replace(self, train_rows=joined, packs=packs)
 
 
@@ -73,10 +74,14 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
     check_token_ids(corpus.held_out, skeleton)
     packs = Packs(corpus.train, job.data.seq_len) if job.data.packing else None
     scored = f"{corpus.held_out.digest()}:{len(eval_rows)}"
-    digests = {"train": corpus.train.digest(), "eval": scored}
+    digests = {"train": corpus.train.digest(), "eval": scored, "model": _digest_of_model(job)}
     plan = Plan(setting, world_size, corpus.train, eval_rows, reason, digests, packs)
     _announce(plan, skeleton)
     return plan
+
+
+def _digest_of_model(job: JobConfig) -> str:
+    return "" if job.model.from_scratch else fingerprint(str(job.model.model_name_or_path))
 
 
 def _without_new_teacher(job: JobConfig) -> JobConfig:

@@ -8,10 +8,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from megaplug.app.launch import count_ranks
 from megaplug.config import JobConfig
 from megaplug.errors import CheckpointError, ConfigError
 from megaplug.redaction import redacted_json
 from megaplug.reporting.run_folder import RunFolder
+from megaplug.training.callbacks import Metrics
 from megaplug.training.checkpoints import folders
 from megaplug.training.checkpoints.folders import Checkpoint
 
@@ -24,13 +26,18 @@ _HOW_IT_RUNS = (
 _AFTER_TRAINING = ("eval.*", "generate.*", "export.*", "gateskip.settle_steps")
 # These are compared by the rows that they give, so files may move.
 _TEXT = ("data.train", "data.eval", "data.held_out_share", "data.*_field")
+_MODEL = "model.model_name_or_path"
+_INSTEAD = (
+    " To train on from it, name it or one of its checkpoints as checkpoint.resume in a new folder. "
+    "scripts/eval.py and scripts/export.py take its model/."
+)
 
 
 @dataclass(frozen=True)
 class Start:
     run_id: str = field(default_factory=lambda: secrets.token_hex(6))
     checkpoint: Checkpoint | None = None
-    data: Mapping[str, str] | None = None  # the digests of the rows that it has run on
+    data: Mapping[str, str] | None = None  # the digests of what it has run on
     trained: bool = False  # whether model/ is there
     finished: bool = False
     warnings: list[str] = field(default_factory=list)
@@ -38,6 +45,15 @@ class Start:
     @property
     def step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
+
+    def rows_done(self, step: int, batch_size: int) -> int:
+        before: int = self.checkpoint.manifest["rows_done"] if self.checkpoint else 0
+        return before + (step - self.step) * batch_size
+
+    def still_holding(self, figures: Mapping[str, Any], digests: Mapping[str, str]) -> Metrics:
+        """Those of the run's earlier figures that can stand beside this start's."""
+        same = self.data is not None and self.data["eval"] == digests["eval"]
+        return {k: v for k, v in figures.items() if same or k != "eval/perplexity_before"}
 
 
 def described(job: JobConfig) -> dict[str, Any]:
@@ -50,63 +66,88 @@ def find_start(folder: RunFolder, job: JobConfig) -> Start:
     record = folder.read_record()
     own, faults = folders.newest(folder.checkpoints)
     earlier = record.get("config", {}) if record.get("command") == "train" else {}
-    given = None if job.checkpoint.resume == "auto" else Path(job.checkpoint.resume).expanduser()
-    repeated = given is None or earlier.get("checkpoint", {}).get("resume") == job.checkpoint.resume
-    if not repeated and own and _named(given).path.resolve() == own.path.resolve():
-        repeated = True
-    if not repeated or not ("id" in record or own):
-        folder.refuse_if_used()
-        return _from_elsewhere(given, job)
+    past_training = record.get("finished") or folder.model.exists() or folder.exports
+    is_ours = "id" in record or (own and not past_training)
+    if not (is_ours and _asks_for_its_own(job, earlier, own)):
+        folder.refuse_if_used(advice=_INSTEAD if own else "")
+        return _new_here(job)
 
     start = Start(record.get("id") or Start().run_id, own, record.get("data"))
-    if folder.model.exists():
-        if "id" not in record:
-            folder.refuse_if_used()
-        finished = bool(record.get("finished"))
-        free = _HOW_IT_RUNS + (() if finished else _AFTER_TRAINING + _TEXT)
-        if keys := _differences(earlier, job, free):
-            folder.refuse_if_used(f" Its config differs in {keys}.")
-        return dataclasses.replace(start, trained=True, finished=finished)
+    if past_training and folder.results():
+        return _past_training(folder, job, earlier, start, bool(record.get("finished")))
     if own is not None:
         _require_same(own, job)
         warnings = [f"{fault}. Going back to step {own.step}." for fault in faults]
+        warnings += _of_another_split(own, job)
         return dataclasses.replace(start, data=own.manifest["data"], warnings=warnings)
     if faults:
         raise CheckpointError(f"{faults[0]}. There is no other: remove it to start from nothing.")
-
+    if not folder.results():
+        return _new_here(job)
     if keys := _differences(earlier, job, _HOW_IT_RUNS + _AFTER_TRAINING):
         folder.refuse_if_used(f" It has no checkpoint, and its config differs in {keys}.")
-        return _from_elsewhere(given, job)
     warnings = ["The earlier run here left no checkpoint, so its steps are run again."]
-    return dataclasses.replace(
-        _from_elsewhere(given, job),
-        run_id=start.run_id,
-        warnings=warnings * folder.metrics.exists(),
+    return dataclasses.replace(_new_here(job), run_id=start.run_id, warnings=warnings)
+
+
+def require_same_inputs(start: Start, digests: Mapping[str, str], job: JobConfig) -> None:
+    changed = {key for key, digest in (start.data or {}).items() if digest != digests[key]}
+    if "model" in changed and not start.trained and not _may_change(job, _MODEL):
+        raise ConfigError(
+            f"{_MODEL}: the config or weights of {job.model.model_name_or_path} are no longer "
+            "those that this run began with. To go on all the same, add "
+            f"checkpoint.may_change=[{_MODEL}]."
+        )
+    if "train" not in changed or _may_change(job, "data.train"):
+        return
+    remedy = "To go on all the same, add checkpoint.may_change=[data.train]."
+    raise ConfigError(
+        f"data.train: {job.data.train} no longer gives the rows that this run was trained on. "
+        "The text, the tokenizer, or a key that picks or holds out text has changed. "
+        + ("To train on it, use a new hydra.run.dir." if start.trained else remedy)
     )
 
 
-def require_same_text(start: Start, digests: Mapping[str, str], job: JobConfig) -> None:
-    if (
-        start.data
-        and start.data["train"] != digests["train"]
-        and not _may_change(job, "data.train")
-    ):
-        raise ConfigError(
-            f"data.train: {job.data.train} no longer gives the rows that this run was trained on. "
-            "The text, the tokenizer, or a key that picks or holds out text has changed. To go on "
-            "all the same, add checkpoint.may_change=[data.train]."
-        )
+def _asks_for_its_own(job: JobConfig, earlier: Mapping[str, Any], own: Checkpoint | None) -> bool:
+    """Whether `checkpoint.resume` lets the folder's run go on."""
+    if job.checkpoint.resume in ("auto", earlier.get("checkpoint", {}).get("resume")):
+        return True
+    return own is not None and _named(job).path.resolve() == own.path.resolve()
 
 
-def _from_elsewhere(given: Path | None, job: JobConfig) -> Start:
-    if given is None:
+def _past_training(
+    folder: RunFolder, job: JobConfig, earlier: Mapping[str, Any], start: Start, finished: bool
+) -> Start:
+    free = _HOW_IT_RUNS + (() if finished else _AFTER_TRAINING + _TEXT)
+    if keys := _differences(earlier, job, free):
+        folder.refuse_if_used(f" Its config differs in {keys}.", _INSTEAD)
+    if not (finished or folder.model.exists()):
+        folder.refuse_if_used(" Its model/ is gone.")
+    return dataclasses.replace(start, trained=True, finished=finished)
+
+
+def _new_here(job: JobConfig) -> Start:
+    if job.checkpoint.resume == "auto":
         return Start()
-    _require_same(checkpoint := _named(given), job)
-    return Start(checkpoint=checkpoint, data=checkpoint.manifest["data"])
+    _require_same(checkpoint := _named(job), job)
+    warnings = _of_another_split(checkpoint, job)
+    return Start(checkpoint=checkpoint, data=checkpoint.manifest["data"], warnings=warnings)
 
 
-def _named(path: Any) -> Checkpoint:
+def _of_another_split(checkpoint: Checkpoint, job: JobConfig) -> list[str]:
+    saved, kind = checkpoint.manifest, job.model.loss_cfg.loss_type
+    before = saved["state"]["ranks"], saved["config"]["train"]["micro_batch_size"]
+    now = count_ranks(job.parallel.nproc), job.train.micro_batch_size
+    warning = (
+        "The ranks or micro-batches are not the checkpoint's, and with "
+        f"model.loss_cfg.loss_type={kind} the loss can depend on them."
+    )
+    return [warning] * (before != now and kind != "per_token_loss")
+
+
+def _named(job: JobConfig) -> Checkpoint:
     """A checkpoint, or the newest in a run folder or its `checkpoints/`."""
+    path = Path(job.checkpoint.resume).expanduser()
     for folder in (path / "checkpoints", path):
         if found := folders.newest(folder.absolute())[0]:
             return found

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C. They end a command at once, except while it trains: then after the step."""
+"""SIGTERM, SIGHUP and Ctrl-C end a command at once, or while it trains after the step."""
 
 import signal
 import threading
@@ -42,9 +42,9 @@ def noting(then: Callable[[], None] = lambda: None) -> Iterator[Callable[[], int
 
 @contextmanager
 def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """A signal that is ignored stays so, as Ctrl-C is in the ranks that we start."""
+    """A signal that is ignored stays so, as SIGHUP is under nohup and Ctrl-C in our ranks."""
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()
     before = {
         number: signal.signal(number, handler)
         for number in numbers

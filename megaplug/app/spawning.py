@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -10,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,7 +34,9 @@ def spawn(run: Ranked, world_size: int) -> None:
     errors = context.SimpleQueue()
     # The ranks meet through a file, so that no port can be taken.
     with tempfile.TemporaryDirectory(prefix="megaplug-") as folder:
-        shared = run, world_size, os.path.join(folder, "store"), errors, os.getpid()
+        # Through a pipe, starting a rank would wait until it has read its work.
+        Path(folder, "work").write_bytes(pickle.dumps(run))
+        shared = folder, world_size, errors, os.getpid()
         ranks = [context.Process(target=_rank_main, args=(n, *shared)) for n in range(world_size)]
         try:
             _start(ranks)
@@ -48,7 +52,7 @@ def spawn(run: Ranked, world_size: int) -> None:
         return
     error = None if errors.empty() else errors.get()
     killed = [(number, -status) for number, status in enumerate(statuses) if status < 0]
-    if killed and killed[0][1] != signal.SIGTERM:
+    if killed and killed[0][1] not in (signal.SIGTERM, signal.SIGHUP):
         raise TrainingError(_killed(*killed[0]))
     if isinstance(error, MegaplugError):
         raise error
@@ -99,9 +103,7 @@ def _killed(rank: int, number: int) -> str:
     return message
 
 
-def _rank_main(
-    rank: int, run: Ranked, world_size: int, store_path: str, errors: Any, parent: int
-) -> None:
+def _rank_main(rank: int, folder: str, world_size: int, errors: Any, parent: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if os.getppid() != parent:
@@ -110,7 +112,9 @@ def _rank_main(
     torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
     try:
         with signals.raising():
-            run(rank=rank, world_size=world_size, store=dist.FileStore(store_path, world_size))
+            run: Ranked = pickle.loads(Path(folder, "work").read_bytes())
+            store = dist.FileStore(os.path.join(folder, "store"), world_size)
+            run(rank=rank, world_size=world_size, store=store)
         return
     except Stopped:
         status = _STOPPED

@@ -1,10 +1,9 @@
 """The training command: check, train on every rank, save, then evaluate and export on rank 0."""
 
-import dataclasses
 import functools
 import gc
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,9 @@ from megaplug.app import launch, saved_model, signals, speed, ungating
 from megaplug.app.assembly import assemble
 from megaplug.app.exporting import export
 from megaplug.app.generated_text import generated_rows
-from megaplug.app.opening import folder_for_training, logging_if, telling_how_to_resume
+from megaplug.app.opening import folder_for_training, logging_if, recorded, telling_how_to_resume
 from megaplug.app.preflight import Plan, plan_training
-from megaplug.app.resuming import Start, described, require_same_text
+from megaplug.app.resuming import Start, described, require_same_inputs
 from megaplug.attachment import Attachment
 from megaplug.config import JobConfig
 from megaplug.data.batches import Batch, packed_micro_batches, sample_batch, shuffled_steps
@@ -51,13 +50,15 @@ def run(job: JobConfig, path: Path, command: Sequence[str] = ()) -> None:
     first = launch.is_first_process()
     with launch.joined(job.parallel), folder_for_training(job, path) as (folder, start):
         if start.finished:
+            with logging_if(False, None):
+                require_same_inputs(start, plan_training(job, folder).digests, job)
             with logging_if(first, None):
                 log.info("The run in %s is finished already. Nothing was changed.", folder.path)
             return
         with logging_if(first, folder):
             plan = plan_training(job, folder)
-            require_same_text(start, plan.digests, job)
-            plan = _with_a_shared_folder(plan, start)
+            require_same_inputs(start, plan.digests, job)
+            plan = recorded(plan, start)
         with telling_how_to_resume(command, folder, first):
             if start.trained:
                 launch.leave_group()
@@ -69,20 +70,6 @@ def run(job: JobConfig, path: Path, command: Sequence[str] = ()) -> None:
                 )
 
 
-def _with_a_shared_folder(plan: Plan, start: Start) -> Plan:
-    """Records the run, and looks whether every rank can see that."""
-    job, folder = plan.setting.job, plan.setting.folder
-    record = {"id": start.run_id, "data": plan.digests}
-    ranks.from_first(lambda: folder.write_config("train", described(job), record))
-    for warning in start.warnings:
-        log.warning("%s", warning)
-    if not ranks.highest([folder.read_record().get("id") != start.run_id])[0]:
-        return plan
-    log.warning("Not every node sees %s, so this run saves no checkpoints.", folder.path)
-    job = dataclasses.replace(job, checkpoint=dataclasses.replace(job.checkpoint, enabled=False))
-    return dataclasses.replace(plan, setting=dataclasses.replace(plan.setting, job=job))
-
-
 def _run_rank(plan: Plan, start: Start, device: torch.device) -> None:
     job, folder = plan.setting.job, plan.setting.folder
     first = ranks.rank() == 0
@@ -91,12 +78,12 @@ def _run_rank(plan: Plan, start: Start, device: torch.device) -> None:
             folders.remove_drafts(folder.checkpoints)
         plan, figures = _with_generated_rows(plan, start, device)
         if not first:
-            _train_and_save(plan, start, device, figures, lambda _: None, lambda _: None)
+            _train_and_save(plan, start, device, figures, None)
             launch.leave_group()
             return
         if start.trained:
             log.info("The model is trained already, so only the stages after that run again.")
-            figures = folder.without_exports()
+            figures = start.still_holding(folder.without_exports(), plan.digests)
         else:
             earlier = start.checkpoint.path.parents[1] if start.checkpoint else None
             folder.keep_metrics(start.step, earlier)
@@ -106,7 +93,7 @@ def _run_rank(plan: Plan, start: Start, device: torch.device) -> None:
             if start.trained:
                 reporter.record(figures)
             else:
-                _train_and_save(plan, start, device, figures, reporter.step, reporter.record)
+                _train_and_save(plan, start, device, figures, reporter)
                 launch.leave_group()
                 gc.collect()  # hooks keep the sharded model in a cycle
             with speed.explaining_failures(plan.setting):
@@ -120,21 +107,15 @@ def _with_generated_rows(plan: Plan, start: Start, device: torch.device) -> tupl
         with speed.explaining_failures(plan.setting):
             generated, figures = generated_rows(plan.setting, plan.train_rows, device)
         return plan.with_more_rows(generated), figures
-    figures = dict(start.checkpoint.manifest["figures"])
-    if start.checkpoint.manifest["data"]["eval"] != plan.digests["eval"]:
-        figures.pop("eval/perplexity_before", None)
+    figures = start.still_holding(start.checkpoint.manifest["figures"], plan.digests)
     rows = read_whole(GENERATED_ROWS, start.checkpoint.path)
     return plan.with_more_rows([] if rows is None else list(rows.numpy())), figures
 
 
 def _train_and_save(
-    plan: Plan,
-    start: Start,
-    device: torch.device,
-    figures: Metrics,
-    report: Callable[[Metrics], None],
-    record: Callable[[Metrics], None],
+    plan: Plan, start: Start, device: torch.device, figures: Metrics, reporter: Reporter | None
 ) -> None:
+    """Only rank 0 has a `reporter`."""
     setting, job = plan.setting, plan.setting.job
     with speed.explaining_failures(setting):
         model, attachment, had_gates = assemble(setting, device)
@@ -146,13 +127,13 @@ def _train_and_save(
             if attachment.gates is not None:
                 attachment.gates.restart(job.gateskip)
 
-        batches = _batches(plan, _rows_done(plan, start, start.step), device)
+        batches = _batches(plan, start.rows_done(start.step, job.train.batch_size), device)
         callbacks = _callbacks(plan, start, model, attachment, device)
         with speed.kernels(setting, model), signals.noting() as signal:
-            describe = functools.partial(_describe, plan, start, dict(figures))
-            saver = Saver(
-                setting.folder.checkpoints, job.checkpoint, describe, signal, start.checkpoint
-            )
+            describe = functools.partial(_describe, plan, start, dict(figures), reporter)
+            folder = setting.folder.checkpoints
+            saver = Saver(folder, job.checkpoint, describe, signal, start.checkpoint, job.parallel)
+            report = reporter.step if reporter else lambda _: None
             arguments = batches, job.train.steps, job.optim, callbacks, report
             figures |= train(model, attachment, *arguments, saver, job.train.max_bad_steps)
         if signal():  # it came during the last save
@@ -161,7 +142,8 @@ def _train_and_save(
         if (gates := attachment.gates) is not None:
             kept = attachment.calibrate(_calibration_batches(plan, device))
             figures |= {"gateskip/calibration_kept": kept, "gateskip/budget": gates.budget}
-        record(figures)
+        if reporter is not None:
+            reporter.record(figures)
         model_folder.save(model, setting.folder.model, tokenizer=setting.tokenizer)
 
 
@@ -184,21 +166,17 @@ def _before_training(
     return figures
 
 
-def _rows_done(plan: Plan, start: Start, step: int) -> int:
-    before: int = start.checkpoint.manifest["rows_done"] if start.checkpoint else 0
-    return before + (step - start.step) * plan.setting.job.train.batch_size
-
-
 def _describe(
-    plan: Plan, start: Start, figures: Metrics, step: int
+    plan: Plan, start: Start, figures: Metrics, reporter: Reporter | None, step: int
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """What a checkpoint holds beside the state of the training."""
-    if ranks.rank() == 0:
-        plan.setting.folder.secure_metrics()
+    if reporter is not None:
+        reporter.secure_steps()
     manifest = {"config": described(plan.setting.job), "data": plan.digests, "figures": figures}
     generated = plan.train_rows.more
     tensors = {GENERATED_ROWS: torch.from_numpy(np.stack(generated))} if generated else {}
-    return manifest | {"rows_done": _rows_done(plan, start, step)}, tensors
+    rows_done = start.rows_done(step, plan.setting.job.train.batch_size)
+    return manifest | {"rows_done": rows_done}, tensors
 
 
 def _calibration_batches(plan: Plan, device: torch.device) -> list[Batch]:

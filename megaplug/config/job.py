@@ -1,6 +1,7 @@
 """The blocks that only the commands use, and the whole configuration of a job."""
 
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from megaplug.config.checking import Rule, Section, option
 from megaplug.config.gateskip import GateSkipConfig
@@ -59,6 +60,10 @@ class ParallelConfig(Section):
     replicas: int = option(1, at_least=1)
     cpu_offload: bool = False
     timeout_minutes: float = option(30.0, above=0)
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(minutes=self.timeout_minutes)
 
 
 @dataclass

@@ -5,8 +5,10 @@ Experts may be stored one by one, stacked, or with gate and up fused as transfor
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import json
+import os
 import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -37,6 +39,7 @@ _RENAMES = (
     (r"(experts(\.\w+_proj)?)$", r"\1.weight"),
 )
 _SHOWN = 8
+_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,14 @@ class _Entry:
     open: Opener
     key: str
     shape: tuple[int, ...]
+    mappable: bool = True  # torch's old format is not, so each read takes its whole file
 
 
 class Checkpoint:
     def __init__(
         self, label: str, entries: Sequence[_Entry], rename: Callable[[str], str] = str
     ) -> None:
-        self.label = label
+        self.label, self.mappable = label, all(entry.mappable for entry in entries)
         names = plain_names([rename(entry.key) for entry in entries])
         self._entries = dict(zip(names, entries, strict=True))
         if len(self._entries) < len(entries):
@@ -63,7 +67,8 @@ class Checkpoint:
         for file in _weight_files(path, getattr(config, "transformers_weights", None)):
             opener = functools.partial(_opened, file)
             with _reading(file):
-                entries += [_Entry(opener, key, shape) for key, shape in _shapes_in(file).items()]
+                mappable = file.endswith(".safetensors") or zipfile.is_zipfile(file)
+                entries += [_Entry(opener, *item, mappable) for item in _shapes_in(file).items()]
         return cls(path, entries)
 
     @classmethod
@@ -155,6 +160,22 @@ def optional_file(path: str, name: str) -> str | None:
         _raise_exceptions_for_connection_errors=False,
     )
     return found
+
+
+def fingerprint(path: str) -> str:
+    """Of a model's config and samples of its weights: all of a large model's would take minutes."""
+    hasher = hashlib.sha256()
+    with contextlib.suppress(ModelError, OSError, ValueError):  # loading will say what is wrong
+        if config := optional_file(path, "config.json"):
+            content = json.loads(Path(config).read_bytes())
+            hasher.update(json.dumps(content, sort_keys=True).encode())
+        for name in _weight_files(path, None):
+            with open(name, "rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                for sample in range(_SAMPLES):
+                    file.seek(size * sample // _SAMPLES)
+                    hasher.update(file.read(4096))
+    return hasher.hexdigest()
 
 
 def plain_names(keys: list[str]) -> list[str]:

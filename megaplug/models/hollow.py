@@ -1,6 +1,7 @@
 """A model whose parameters are on the meta device, and get their values a module at a time."""
 
 import copy
+import functools
 import logging
 import math
 import re
@@ -35,10 +36,15 @@ class Hollow:
     model: Any
     read: Callable[[str, torch.Size], Tensor | None] | None  # None for new weights
 
-    def fill(self, model: Any, unit: nn.Module, dtype: torch.dtype = torch.float32) -> None:
-        """Gives values to a unit of `model`, which is this one or a copy. Ties are kept."""
-        names = {weight: name for name, weight in model.named_parameters()}
+    def filler(self, model: Any, dtype: torch.dtype = torch.float32) -> Callable[[nn.Module], None]:
+        """It gives values to a unit of `model`, which is this one or a copy. Ties are kept."""
+        names = {weight: name for name, weight in model.named_parameters() if weight.is_meta}
         biases = {router.bias for router in find_routers(model)}
+        return functools.partial(self._fill, model, names, biases, dtype)
+
+    def _fill(
+        self, model: Any, names: Mapping[Any, str], biases: Any, dtype: torch.dtype, unit: nn.Module
+    ) -> None:
         made: dict[Tensor, nn.Parameter] = {}
         owners = [m for m in unit.modules() if any(w.is_meta for w in m.parameters())]
         for module in owners:
@@ -75,6 +81,8 @@ def hollow_saved(arguments: ModelArguments, config: Any, attention: str) -> Holl
     model = _built(arguments, config, attention)
     try:
         checkpoint = Checkpoint.at(path, config)
+        if not checkpoint.mappable:
+            raise ModelError("its format is one that can only be read whole")
         refuse_stray_gates(path, checkpoint.names)
         checkpoint = checkpoint if own else checkpoint.renamed(_renaming(model))
         if not own and any(name.endswith(ADDED_BIAS) for name in checkpoint.names):

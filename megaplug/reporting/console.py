@@ -1,12 +1,15 @@
 """Log lines and the progress bar."""
 
 import datetime
+import errno
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -16,8 +19,25 @@ from megaplug.redaction import redacted
 
 log = logging.getLogger(__name__)
 
+
+class _Console(Console):
+    """Output that cannot be written is lost, and no more: Ctrl-C also ends a `tee` behind us."""
+
+    def __exit__(self, *error: Any) -> None:  # every write ends here
+        try:
+            super().__exit__(*error)
+        except OSError as failure:
+            if failure.errno in (errno.EPIPE, errno.EIO):
+                self.on_broken_pipe()
+
+    def on_broken_pipe(self) -> None:
+        with open(os.devnull, "w") as nowhere:
+            for stream in (2, 1) if os.path.sameopenfile(1, 2) else (1,):
+                os.dup2(nowhere.fileno(), stream)
+
+
 # Paths, prompts and generated text pass through here, so nothing is read as markup.
-console = Console(markup=False, emoji=False, highlight=False)
+console = _Console(markup=False, emoji=False, highlight=False)
 
 LINE_EVERY_S = 15.0
 _SILENT = logging.NullHandler()

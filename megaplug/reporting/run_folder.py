@@ -6,15 +6,15 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megaplug import __version__
 from megaplug.errors import ConfigError
-from megaplug.publishing import make_durable, publishing
+from megaplug.publishing import publishing
 
 log = logging.getLogger(__name__)
 
@@ -73,33 +73,39 @@ class RunFolder:
     def record(self) -> Path:
         return self.path / "run.json"
 
-    def refuse_if_used(self, remark: str = "") -> None:
-        models = self.model, self.gguf, self.folded, self.pruned
-        results = (*models, self.metrics, self.summary, self.samples)
-        found = [path.name for path in results if path.exists()]
-        if found := found + ["checkpoints"] * any(self.checkpoints.glob("step-*")):
+    @property
+    def exports(self) -> list[Path]:
+        return [path for path in (self.gguf, self.folded, self.pruned) if path.exists()]
+
+    def results(self) -> list[str]:
+        """The names of those that are there."""
+        paths = (self.model, *self.exports, self.metrics, self.summary, self.samples)
+        found = [path.name for path in paths if path.exists()]
+        return found + ["checkpoints"] * any(self.checkpoints.glob("step-*"))
+
+    def refuse_if_used(self, remark: str = "", advice: str = "") -> None:
+        if found := self.results():
             raise ConfigError(
                 f"hydra.run.dir cannot be {self.path}: it holds an earlier run's "
                 f"{', '.join(found)}.{remark} Allowed: a new folder, or one without results."
+                + advice
             )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Two commands started in the same second are given the same folder. One must give way."""
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with ExitStack() as stack:
+            try:  # a file that is open for writing: NFS shows other nodes no lock on a folder
+                lock = stack.enter_context((self.path / ".lock").open("a"))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ConfigError(
                     f"hydra.run.dir cannot be {self.path}: another run is writing there. "
                     "Allowed: a folder for each run."
                 ) from None
-            except OSError:
-                pass  # some network file systems have no locks
+            except OSError as error:
+                log.warning("Nothing keeps other runs out of %s: %s.", self.path, error.strerror)
             yield
-        finally:
-            os.close(descriptor)
 
     def write_config(
         self, command: str, config: Mapping[str, Any], more: Mapping[str, Any] | None = None
@@ -122,10 +128,9 @@ class RunFolder:
 
     def without_exports(self) -> dict[str, Any]:
         """Removes what an unfinished run has made from its model. Returns the figures that stay."""
-        for path in (self.gguf, self.folded, self.pruned):
-            if path.exists():
-                log.warning("%s is from a run that did not finish, and is removed.", path.name)
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for path in self.exports:
+            log.warning("%s is from a run that did not finish, and is removed.", path.name)
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
         later = ("format_version", "export/", "curve/", "router/")
         scored = ("eval/perplexity", "eval/tokens", "gateskip/kept")
         figures = _read(self.summary).items()
@@ -144,14 +149,16 @@ class RunFolder:
                 kept = (line for line in source.read_metrics() if line["step"] <= steps)
                 file.writelines(json.dumps(line) + "\n" for line in kept)
 
-    def secure_metrics(self) -> None:
-        """So that no checkpoint outlasts the steps that led to it."""
-        with suppress(OSError):
-            make_durable(self.metrics)
-
-    def append_metrics(self, metrics: Mapping[str, Any]) -> None:
-        with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(_finite(metrics)) + "\n")
+    def append_metrics(self, steps: Iterable[Mapping[str, Any]]) -> None:
+        """All of them, or none."""
+        lines = "".join(json.dumps(_finite(metrics)) + "\n" for metrics in steps)
+        size = self.metrics.stat().st_size if self.metrics.exists() else 0
+        try:
+            with self.metrics.open("a", encoding="utf-8") as file:
+                file.write(lines)
+        except OSError:
+            os.truncate(self.metrics, size)
+            raise
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         content = {"format_version": FORMAT_VERSION, **_finite(summary)}

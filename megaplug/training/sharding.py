@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
@@ -22,12 +23,16 @@ from megaplug.models.routers import find_routers
 from megaplug.models.structure import find_blocks
 
 
-def mesh_of(device: torch.device, replicas: int) -> DeviceMesh:
+def mesh_of(device: torch.device, config: ParallelConfig) -> DeviceMesh:
     """Neighbouring ranks share a replica, so with one a node its weights stay in the node."""
-    if replicas == 1:
+    if config.replicas == 1:
         return init_device_mesh(device.type, (ranks.world_size(),))
-    shape = replicas, ranks.world_size() // replicas
-    return init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+    grid = torch.arange(ranks.world_size(), device="cpu").view(config.replicas, -1)
+    groups = [  # those of init_device_mesh would not have our timeout
+        dist.new_subgroups_by_enumeration(members.tolist(), config.timeout)[0]
+        for members in (grid.T, grid)
+    ]
+    return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("replicate", "shard"))
 
 
 def shard(
@@ -45,7 +50,7 @@ def shard(
     needs the head gathered while the root's forward runs. Only the blocks are ever offloaded.
     """
     config = config or ParallelConfig()
-    mesh, routers = mesh_of(device, config.replicas), find_routers(model)
+    mesh, routers = mesh_of(device, config), find_routers(model)
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     offload = CPUOffloadPolicy(device.type == "cuda") if config.cpu_offload else OffloadPolicy()
     if (gates := gates_of(model)) is not None:

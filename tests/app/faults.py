@@ -48,6 +48,15 @@ def signalling(number, _):
     os.kill(os.getpid(), number)
 
 
+def cutting_off(pair, number, _):
+    """Output goes to a pipe or a terminal whose other end has closed."""
+    theirs, ours = pair()
+    os.close(theirs)
+    os.dup2(ours, 1)
+    os.dup2(ours, 2)
+    os.kill(os.getpid(), number)
+
+
 def raising(error, *_, **__):
     raise error
 

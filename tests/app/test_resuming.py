@@ -148,21 +148,21 @@ def test_twenty_kills_at_random_times_end_in_the_same_weights(job, whole_with_dr
     folder, draws = tmp_path / "run", random.Random(0)
     keys, during_a_save = (*job, DROPOUT, "checkpoint.every=1"), 0
 
-    def saving():
-        return any(folder.glob("checkpoints/.step-*.partial")) or (folder / "model").exists()
+    def drafts():
+        with suppress(FileNotFoundError):  # one has just been published
+            return {path.stat().st_ctime_ns for path in folder.glob("checkpoints/.step-*.partial")}
+        return set()
 
     for kill in range(20):
-        drafts = set(folder.glob("checkpoints/.step-*"))
-        running = start("train", folder, *keys)
+        earlier, running = drafts(), start("train", folder, *keys)
         if kill % 5 == 0:  # while it starts
             time.sleep(draws.uniform(0, 0.3))
         else:
-            running.until(lambda drafts=drafts: not any(path.exists() for path in drafts))
-            running.until(saving)
+            running.until(lambda earlier=earlier: drafts() - earlier or (folder / "model").exists())
             time.sleep(draws.uniform(0, 0.2) * (kill % 2))
         os.kill(running.process.pid, signal.SIGKILL)
         running.wait()
-        during_a_save += saving()
+        during_a_save += bool(drafts() - earlier)
         assert steps_logged(folder) - max(saved_steps(folder), default=0) <= 2
     assert during_a_save >= 5
     assert_same(run("train", folder, *keys).succeeded(), whole_with_dropout)
@@ -190,6 +190,16 @@ def test_two_ranks_stop_together_and_go_on_exactly_or_on_one(job, tmp_path):
     same_masks = [(a, b) for a, b in pairs if a["gateskip/kept"] == b["gateskip/kept"]]
     assert len(same_masks) >= 9
     assert max(abs(a["train/loss"] - b["train/loss"]) for a, b in same_masks) < 1e-4
+
+
+def test_without_masks_ten_steps_on_more_ranks_agree(job, tmp_path):
+    keys = (*job, "train.steps=14", "checkpoint.keep=null", "gateskip.enabled=false")
+    alone = run("train", tmp_path / "alone", *keys).succeeded()
+    given = f"checkpoint.resume={alone.folder / 'checkpoints/step-4'}"
+    two = run("train", tmp_path / "two", *keys, given, "parallel.nproc=2").succeeded()
+    assert "Resuming after step 4" in two.output
+    assert "can depend on them" not in two.output
+    assert two.series("train/loss") == pytest.approx(alone.series("train/loss"), abs=1e-4, rel=0)
 
 
 @pytest.mark.gpu
@@ -269,12 +279,17 @@ def test_no_failure_beside_the_training_costs_the_weights(job, whole, halfway):
         ).wait()
         assert done.status == 1
         assert "The trained model is safe" in done.output
+    other_rows = shutil.copytree(halfway, halfway.with_name("other"), symlinks=True)
     finished = run("train", halfway, *keys).succeeded()
     assert "Resuming" not in finished.output
     assert finished.summary["eval/perplexity"] == whole.summary["eval/perplexity"]
     assert finished.summary["train/final_loss"] == whole.summary["train/final_loss"]
     assert "export/perplexity" in finished.summary
     assert len(wandb_history(halfway)) == STEPS
+
+    run("train", other_rows, *job, "eval.enabled=false").succeeded()
+    assert "eval/perplexity_before" in finished.summary
+    assert "eval/perplexity_before" not in Run(other_rows, 0, "").summary
 
 
 @pytest.mark.parametrize(
@@ -296,8 +311,11 @@ def test_a_changed_run_is_refused_and_nothing_is_lost(job, halfway, keys, messag
 
 def test_a_change_can_be_allowed_and_the_text_can_move(job, halfway, tmp_path):
     moved = shutil.copy(job[2].partition("=")[2], tmp_path / "moved.jsonl")
-    keys = f"data.train={moved}", "optim.lr=0", "checkpoint.may_change=[optim.lr]"
-    rates = run("train", halfway, *job, *keys).succeeded().series("train/lr")
+    keys = f"data.train={moved}", "optim.lr=0", "checkpoint.may_change=[optim.lr,model.loss_cfg.*]"
+    split = "train.micro_batch_size=2", "model.loss_cfg.loss_type=default"
+    done = run("train", halfway, *job, *keys, *split).succeeded()
+    assert "the loss can depend on them" in done.output
+    rates = done.series("train/lr")
     assert (min(rates[:12]) > 0, rates[12:]) == (True, [0] * 12)
 
 
@@ -319,6 +337,47 @@ def test_a_finished_run_is_left_as_it_is(job, whole):
     files = {path: path.read_bytes() for path in whole.folder.rglob("*") if path.is_file()}
     assert "finished already" in run("train", whole.folder, *job).succeeded().output
     assert all(path.read_bytes() == content for path, content in files.items())
+
+
+@pytest.mark.parametrize(("finished", "message"), [(True, "finished already"), (False, "is gone")])
+def test_an_export_is_not_replaced_once_the_model_has_moved(job, halfway, finished, message):
+    record = json.loads((halfway / "run.json").read_text())
+    (halfway / "run.json").write_text(json.dumps(record | {"finished": finished}))
+    (halfway / "model.gguf").write_text("an export")
+    assert message in run("train", halfway, *job).output
+    assert (saved_steps(halfway), steps_logged(halfway)) == ([4, 8, 12], STEPS)
+
+
+def test_changed_files_are_noticed_before_and_after_the_end(job, tmp_path):
+    given = shutil.copytree(Path(job[2].partition("=")[2]).parent, tmp_path / "given")
+    text, config = given / "text.jsonl", given / "model/config.json"
+    keys = (*job, f"data.train={text}", f"model.model_name_or_path={config.parent}")
+    keys, folder = (*keys, "train.steps=2"), tmp_path / "run"
+    faulty(folder, keys, 1, partial(faults.signalling, signal.SIGTERM)).wait()
+    config.write_text(config.read_text().replace('"silu"', '"relu"'))
+    assert "no longer those that this run began with" in run("train", folder, *keys).output
+    run("train", folder, *keys, "checkpoint.may_change=[model.model_name_or_path]").succeeded()
+    text.write_text(text.read_text().replace("1", "7"))
+    done = run("train", folder, *keys)
+    assert (done.status, "no longer gives the rows" in done.output) == (1, True), done.output
+
+
+@pytest.mark.parametrize(
+    ("number", "pair"), [(signal.SIGINT, os.pipe), (signal.SIGHUP, os.openpty)], ids=["tee", "ssh"]
+)
+def test_the_step_is_saved_though_the_output_has_gone(job, tmp_path, number, pair):
+    done = faulty(tmp_path / "run", job, 1, partial(faults.cutting_off, pair, number)).wait()
+    assert (done.status, saved_steps(done.folder)) == (128 + number, [1])
+
+
+def test_a_stopped_sweep_prints_the_command_for_all_its_jobs(job, tmp_path):
+    keys = ("-m", *job, "train.steps=2", "train.seed=0,1")
+    stopped = faulty(tmp_path / "sweep", keys, 1, partial(faults.signalling, signal.SIGTERM)).wait()
+    words = shlex.split(stopped.output.splitlines()[-1])
+    assert f"hydra.sweep.dir={stopped.folder}" in words
+    rest = [word for word in words[2:] if "hydra.sweep.dir" not in word]
+    assert "Resuming after step 1" in run("train", stopped.folder, *rest).succeeded().output
+    assert len(list(stopped.folder.glob("*/model"))) == 2
 
 
 def test_no_file_holds_a_token_or_key(job, tmp_path, monkeypatch):

@@ -9,12 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megaplug import GateSkipConfig, attach, load
+from megaplug import GateSkipConfig, ModelArguments, attach, load
 from megaplug.config import ParallelConfig
 from megaplug.models import loading, saving
-from megaplug.models.hollow import hollow_new
+from megaplug.models.hollow import hollow_new, hollow_saved
 from megaplug.training.sharding import shard
 from tests import tiny
 from tests.app import faults
@@ -69,19 +70,34 @@ def test_hybrid_sharding_with_offload_and_recomputation_saved_in_parts(job, alon
     assert not plain[1]["missing_keys"]
 
 
-def test_two_nodes_agree_on_one_run_folder(job, alone, tmp_path):
+def on_two_nodes(folder, *jobs):
+    """Each node's status, and their output."""
     launcher = (
         *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"),
         *("--master-addr=127.0.0.1", f"--master-port={free_port()}"),
     )
-    nodes = [
-        subprocess.Popen(
-            [*launcher, f"--node-rank={n}", *command_line("train", tmp_path / f"stamp-{n}", job)],
-            env=environment_at(tmp_path / "home") | {"OMP_NUM_THREADS": "1"},
-        )
-        for n in range(2)
-    ]
-    assert [node.wait(600) for node in nodes] == [0, 0]
+    with (folder / "output").open("a") as output:
+        nodes = [
+            subprocess.Popen(
+                [*launcher, f"--node-rank={n}", *command_line("train", folder / f"stamp-{n}", job)],
+                env=environment_at(folder / "home") | {"OMP_NUM_THREADS": "1"},
+                stdout=output,
+                stderr=output,
+            )
+            for n, job in enumerate(jobs)
+        ]
+    return [node.wait(600) for node in nodes], (folder / "output").read_text()
+
+
+def test_nodes_with_different_text_are_refused(job, tmp_path):
+    (stale := tmp_path / "stale.txt").write_text(tiny.address(2))
+    statuses, output = on_two_nodes(tmp_path, job, (*job, f"data.train={stale}"))
+    assert (statuses, "not the same on every rank" in output) == ([1, 1], True), output
+
+
+def test_two_nodes_agree_on_one_run_folder(job, alone, tmp_path):
+    statuses, output = on_two_nodes(tmp_path, job, job)
+    assert statuses == [0, 0], output
     assert_agrees(Run(tmp_path / "stamp-0", 0, ""), alone)
     assert not (tmp_path / "stamp-1").exists()
 
@@ -102,6 +118,27 @@ def test_submitits_tasks_become_ranks_and_a_failure_is_reported(job, alone, tmp_
     assert_agrees(Run(done.folder / "0", 0, ""), alone)
     assert done.status == 1
     assert "Error: optim.beta1 cannot be 7" in done.output
+
+
+def test_a_rank_holds_one_unit_whole_at_a_time(tmp_path):
+    tiny.model(num_hidden_layers=6).save_pretrained(tmp_path)
+    arguments = ModelArguments(model_name_or_path=str(tmp_path))
+    hollow = hollow_saved(arguments, loading.load_config(arguments), "sdpa")
+    fill, alive, held = hollow.filler(model := hollow.model), {}, []
+
+    def watched(unit):
+        fill(unit)
+        whole = [w for w in unit.parameters() if type(w) is torch.nn.Parameter]
+        alive.update({StorageWeakRef(w.untyped_storage()): w.numel() for w in whole})
+        held.append(sum(size for storage, size in alive.items() if not storage.expired()))
+
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=8)
+    try:
+        shard(model, torch.device("cpu"), torch.float32, fill=watched)
+    finally:
+        dist.destroy_process_group()
+    assert len(held) == 7
+    assert 0 < max(held) < model.num_parameters() / 6
 
 
 @pytest.mark.parametrize("replicas", [1, 8])

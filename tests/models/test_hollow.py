@@ -22,11 +22,11 @@ def opened(path):
 
 def filled(hollow):
     model = hollow.model
-    blocks = find_blocks(model)[1]
+    blocks, fill = find_blocks(model)[1], hollow.filler(model)
     for number, block in enumerate(blocks):
         assert all(weight.is_meta for weight in blocks[number:].parameters())
-        hollow.fill(model, block)
-    hollow.fill(model, model)
+        fill(block)
+    fill(model)
     return model
 
 
@@ -68,6 +68,14 @@ def test_anything_but_an_exact_match_is_left_to_transformers(tmp_path, change):
     tiny.model().save_pretrained(tmp_path)
     edit(tmp_path, change)
     assert opened(tmp_path) is None
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_is_read_by_blocks_only_if_it_can_be_mapped(tmp_path, zipped):
+    (model := tiny.model()).config.save_pretrained(tmp_path)
+    file = tmp_path / "pytorch_model.bin"
+    torch.save(model.state_dict(), file, _use_new_zipfile_serialization=zipped)
+    assert (opened(tmp_path) is not None) == zipped
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "mova"])

@@ -1,5 +1,6 @@
 import io
 import json
+import resource
 import sys
 import types
 
@@ -9,6 +10,7 @@ from rich.console import Console
 from megaplug.config import WandbConfig
 from megaplug.errors import ConfigError
 from megaplug.reporting import console
+from megaplug.reporting.reporter import Reporter
 from megaplug.reporting.run_folder import RunFolder
 from megaplug.reporting.wandb_view import WandbView
 
@@ -35,6 +37,21 @@ def test_figures_that_are_not_finite_are_still_json(tmp_path):
     RunFolder(tmp_path).write_summary({"eval/perplexity": float("inf")})
     content = json.loads((tmp_path / "summary.json").read_text(), parse_constant=pytest.fail)
     assert content == {"format_version": 1, "eval/perplexity": None}
+
+
+def test_steps_that_met_a_full_disk_are_written_later_and_once(tmp_path):
+    reporter = Reporter(folder := RunFolder(tmp_path), steps=3)
+    steps = [{"step": n, "train/loss": 1, "train/tokens_per_s": 1} for n in (1, 2, 3)]
+    reporter.step(steps[0])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (folder.metrics.stat().st_size + 9, limits[1]))
+    try:
+        reporter.step(steps[1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert folder.metrics.read_text() == json.dumps(steps[0]) + "\n"
+    reporter.step(steps[2])
+    assert list(folder.read_metrics()) == steps
 
 
 def test_two_runs_cannot_hold_one_folder(tmp_path):

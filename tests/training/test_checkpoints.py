@@ -44,9 +44,9 @@ def train(folder, device, start=None, callbacks=(), offload=False, steps=6, **ke
     )
     loss = LossArguments("per_token_loss", router_bias_update_rate=0.01)
     handle = attach(model, gateskip=gateskip, chunk_loss=ChunkLossPlanConfig(), loss=loss)
-    shard(model, device, torch.float32, ParallelConfig(cpu_offload=offload))
+    shard(model, device, torch.float32, parallel := ParallelConfig(cpu_offload=offload))
     config = CheckpointConfig(**{"every": 2, "keep": None, **keys})
-    saver = Saver(folder, config, lambda _: (dict(DESCRIBED), {}), lambda: 0, start)
+    saver = Saver(folder, config, lambda _: (dict(DESCRIBED), {}), lambda: 0, start, parallel)
     batch, logged = {k: v.to(device) for k, v in tiny.batch([30, 9]).items()}, []
     batches, optim = itertools.repeat([batch]), OptimConfig(1e-2, schedule="constant")
     loop.train(model, handle, batches, steps, optim, callbacks, logged.append, saver, 2)
@@ -112,6 +112,13 @@ def test_a_skipped_step_moves_no_weight_threshold_or_bias(tmp_path, device, monk
     torch.testing.assert_close(states[4], states[3], atol=0, rtol=0)
     for name in ("gateskip.means", "gateskip.bias", "model.layers.0.mlp.gate.selection_bias"):
         assert not torch.equal(states[5][name], states[4][name])
+
+
+def test_a_bad_last_step_pushes_out_no_good_checkpoint(tmp_path, one_rank, monkeypatch):
+    measure, factors = loop.gradient_norm, iter([1, 1, 1, 1, 1, torch.nan])
+    monkeypatch.setattr(loop, "gradient_norm", lambda model: measure(model) * next(factors))
+    train(tmp_path, torch.device("cpu"), keep=1)
+    assert list(folders.listed(tmp_path)) == [4, 6]
 
 
 class Planted:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megaplug import ranks
-from megaplug.config import CheckpointConfig
+from megaplug.config import CheckpointConfig, ParallelConfig
 from megaplug.errors import CheckpointError, Stopped
 from megaplug.training.checkpoints import folders
 from megaplug.training.checkpoints import tensors as stored
@@ -34,12 +34,13 @@ class Saver:
         describe: Describer,
         signal: Callable[[], int],
         start: folders.Checkpoint | None,
+        parallel: ParallelConfig,
     ) -> None:
         self._folder, self._config, self._describe = folder, config, describe
-        self._signal, self.start = signal, start
+        self._signal, self.start, self._offloaded = signal, start, parallel.cpu_offload
         # The writing thread's collectives must not mix with the step's.
         shared = config.enabled and ranks.world_size() > 1
-        self._group = dist.new_group(backend="gloo") if shared else None
+        self._group = dist.new_group(backend="gloo", timeout=parallel.timeout) if shared else None
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._saved_s, self._stop = time.monotonic(), 0
@@ -66,6 +67,9 @@ class Saver:
                     self._write(tensors, manifest)
             elif self._stop or second_try:  # a failure now ends the run
                 self._write(tensors, manifest)
+            elif self._offloaded:  # the host holds them already, and may have no room for copies
+                self._writing = self._thread.submit(self._write, tensors, manifest)
+                wait([self._writing])
             else:  # on copies, since the next step changes them
                 tensors = {name: t.to("cpu", copy=True) for name, t in tensors.items()}
                 self._writing = self._thread.submit(self._write, tensors, manifest)
@@ -103,8 +107,9 @@ class Saver:
             raise CheckpointError(f"{message} Make room, or lower checkpoint.keep.") from None
 
     def _publish(self, manifest: dict[str, Any]) -> None:
+        keep = None if manifest["state"]["progress"]["bad_in_a_row"] else self._config.keep
         try:
-            path = folders.publish(self._folder, manifest, self._config.keep)
+            path = folders.publish(self._folder, manifest, keep)
         except OSError as error:
             raise CheckpointError(str(error)) from None
         log.info("Saved %s.", path.relative_to(self._folder.parent))
