@@ -47,3 +47,11 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+def refuse_newer_format(where: object, found: int, known: int, error: type[MegaplugError]) -> None:
+    if found > known:
+        raise error(
+            f"{where} has format version {found}, and this release reads up to {known}. "
+            "Upgrade megaplug."
+        )

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megaplug import ranks
 from megaplug.config import GateSkipConfig, ModelArguments
-from megaplug.errors import ConfigError, ModelError
+from megaplug.errors import ConfigError, ModelError, refuse_newer_format
 from megaplug.gateskip.budgets import nearest_budget
 from megaplug.gateskip.gates import ATTRIBUTE, Gates, gates_of, install_gates
 from megaplug.models.checkpoint import optional_file
@@ -147,11 +147,7 @@ def saved_gates(arguments: ModelArguments) -> SavedGates | None:
         return None
     try:
         manifest = json.loads(Path(manifest_path).read_bytes())
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise ModelError(
-                f"{manifest_path} has format version {manifest['format_version']}, and this "
-                f"release reads up to {FORMAT_VERSION}. Upgrade megaplug."
-            )
+        refuse_newer_format(manifest_path, manifest["format_version"], FORMAT_VERSION, ModelError)
         if (described := manifest["gateskip"]) is None:
             return None
         # Training options that a later release adds play no part in what the model computes.

@@ -76,10 +76,10 @@ def find_start(folder: RunFolder, job: JobConfig) -> Start:
     if past_training and folder.results():
         return _past_training(folder, job, earlier, start, bool(record.get("finished")))
     if own is not None:
-        _require_same(own, job)
+        resumed = _from_checkpoint(own, job)
         warnings = [f"{fault}. Going back to step {own.step}." for fault in faults]
-        warnings += _of_another_split(own, job)
-        return dataclasses.replace(start, data=own.manifest["data"], warnings=warnings)
+        warnings += resumed.warnings
+        return dataclasses.replace(resumed, run_id=start.run_id, warnings=warnings)
     if faults:
         raise CheckpointError(f"{faults[0]}. There is no other: remove it to start from nothing.")
     if not folder.results():
@@ -127,9 +127,11 @@ def _past_training(
 
 
 def _new_here(job: JobConfig) -> Start:
-    if job.checkpoint.resume == "auto":
-        return Start()
-    _require_same(checkpoint := _named(job), job)
+    return Start() if job.checkpoint.resume == "auto" else _from_checkpoint(_named(job), job)
+
+
+def _from_checkpoint(checkpoint: Checkpoint, job: JobConfig) -> Start:
+    _require_same(checkpoint, job)
     warnings = _of_another_split(checkpoint, job)
     return Start(checkpoint=checkpoint, data=checkpoint.manifest["data"], warnings=warnings)
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from megaplug.errors import Stopped
 
+TERMINATING = signal.SIGTERM, signal.SIGHUP
+
 
 @contextmanager
 def raising() -> Iterator[None]:
@@ -44,7 +46,7 @@ def noting(then: Callable[[], None] = lambda: None) -> Iterator[Callable[[], int
 def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
     """A signal that is ignored stays so, as SIGHUP is under nohup and Ctrl-C in our ranks."""
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()
+    numbers = (signal.SIGINT, *TERMINATING) if is_main else ()
     before = {
         number: signal.signal(number, handler)
         for number in numbers

@@ -52,7 +52,7 @@ def spawn(run: Ranked, world_size: int) -> None:
         return
     error = None if errors.empty() else errors.get()
     killed = [(number, -status) for number, status in enumerate(statuses) if status < 0]
-    if killed and killed[0][1] not in (signal.SIGTERM, signal.SIGHUP):
+    if killed and killed[0][1] not in signals.TERMINATING:
         raise TrainingError(_killed(*killed[0]))
     if isinstance(error, MegaplugError):
         raise error

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from megaplug import __version__
-from megaplug.errors import ConfigError
+from megaplug.errors import ConfigError, refuse_newer_format
 from megaplug.publishing import publishing
 
 log = logging.getLogger(__name__)
@@ -116,11 +116,8 @@ class RunFolder:
     def read_record(self) -> dict[str, Any]:
         """Empty if there is none."""
         record = _read(self.record)
-        if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
-            raise ConfigError(
-                f"{self.path} has format version {version}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade megaplug."
-            )
+        if isinstance(version := record.get("format_version"), int):
+            refuse_newer_format(self.path, version, FORMAT_VERSION, ConfigError)
         return record
 
     def mark_finished(self) -> None:
@@ -152,9 +149,10 @@ class RunFolder:
     def append_metrics(self, steps: Iterable[Mapping[str, Any]]) -> None:
         """All of them, or none."""
         lines = "".join(json.dumps(_finite(metrics)) + "\n" for metrics in steps)
-        size = self.metrics.stat().st_size if self.metrics.exists() else 0
+        file = self.metrics.open("a", encoding="utf-8")
+        size = file.tell()
         try:
-            with self.metrics.open("a", encoding="utf-8") as file:
+            with file:
                 file.write(lines)
         except OSError:
             os.truncate(self.metrics, size)

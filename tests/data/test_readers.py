@@ -201,6 +201,7 @@ def test_folders_and_globs_count_what_they_leave_out(tmp_path, caplog, tokenizer
         ("a.xlsx", b"PK", r"a \.xlsx file. Allowed"),
         ("a.jsonl", b"[" * 9999, "line 1: not JSON"),
         ("a.jsonl", b'{"Text": "a", "TEXT": "b"}', "could each be 'text'"),
+        ("a.jsonl", b'{"messages": [{"from": "human"}]}', "message 1 needs a role"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "message 1 needs a role"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}\n{"text": "c"}]', "line 3: not JSON"),
         ("a.json", b'[{"text": "a"},\n', "line 2: not JSON"),

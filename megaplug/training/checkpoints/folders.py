@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megaplug import __version__
-from megaplug.errors import CheckpointError, DamagedCheckpointError
+from megaplug.errors import CheckpointError, DamagedCheckpointError, refuse_newer_format
 from megaplug.publishing import make_durable
 
 FORMAT_VERSION = 1
@@ -32,11 +32,7 @@ class Checkpoint:
         """Raises unless each file is there, at the size that it was written with."""
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
-            if manifest["format_version"] > FORMAT_VERSION:
-                raise CheckpointError(
-                    f"{path} has format version {manifest['format_version']}, and this release "
-                    f"reads up to {FORMAT_VERSION}. Upgrade megaplug."
-                )
+            refuse_newer_format(path, manifest["format_version"], FORMAT_VERSION, CheckpointError)
             if missing := _KEYS - manifest.keys():
                 raise ValueError(f"{MANIFEST} lacks {min(missing)}")
             for name, size in manifest["files"].items():

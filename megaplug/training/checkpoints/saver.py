@@ -67,12 +67,8 @@ class Saver:
                     self._write(tensors, manifest)
             elif self._stop or second_try:  # a failure now ends the run
                 self._write(tensors, manifest)
-            elif self._offloaded:  # the host holds them already, and may have no room for copies
-                self._writing = self._thread.submit(self._write, tensors, manifest)
-                wait([self._writing])
-            else:  # on copies, since the next step changes them
-                tensors = {name: t.to("cpu", copy=True) for name, t in tensors.items()}
-                self._writing = self._thread.submit(self._write, tensors, manifest)
+            else:
+                self._start_writing(tensors, manifest)
             self._saved_s = time.monotonic()
         if self._stop:
             saved = "saved" if self._config.enabled else "not saved, as checkpoints are off"
@@ -81,6 +77,15 @@ class Saver:
 
     def close(self) -> None:
         self._thread.shutdown()
+
+    def _start_writing(self, tensors: dict[str, Tensor], manifest: dict[str, Any]) -> None:
+        """The next step changes the tensors, so copies are written. A host that holds them already
+        may have no room for those, and then the step waits instead."""
+        if not self._offloaded:
+            tensors = {name: t.to("cpu", copy=True) for name, t in tensors.items()}
+        self._writing = self._thread.submit(self._write, tensors, manifest)
+        if self._offloaded:
+            wait([self._writing])
 
     def _finish_writing(self) -> bool:
         """Whether the write behind the training, if any, has succeeded."""
