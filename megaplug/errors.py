@@ -41,6 +41,10 @@ class TelemetryError(MegaplugError):
     """The GPU's sensors cannot be read."""
 
 
+class ControlError(MegaplugError):
+    """The GPU's power limit or clocks cannot be read, set or put back."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal has ended the command. It is no Exception, so that nothing takes it for a fault."""
 

@@ -28,6 +28,15 @@ def summed(values: torch.Tensor) -> torch.Tensor:
     return total
 
 
+def gathered(values: Sequence[float]) -> list[list[float]]:
+    """Every rank's values, exchanged on the CPU. Every rank must call it."""
+    if world_size() == 1:
+        return [list(values)]
+    rows = torch.zeros(world_size(), len(values), dtype=torch.float64, device="cpu")
+    rows[rank()] = rows.new_tensor(values)
+    return summed(rows).tolist()
+
+
 def highest(values: Sequence[int]) -> list[int]:
     """Each value's highest over all ranks, found on the CPU. Every rank must call it."""
     found = torch.tensor(values, dtype=torch.int64, device="cpu")

@@ -1,9 +1,7 @@
-"""Fits the power predictor to traces, or scores the shipped one. See docs/energy.md."""
+"""Fits the power predictor and scores it in one go, as `megaplug energy fit` and `replay` do."""
 
 import argparse
 from pathlib import Path
-
-from safetensors.torch import save_file
 
 from megaplug import MegaplugError, ThrottleConfig
 from megaplug.energy.fitting import fit, mean_errors_w
@@ -18,7 +16,7 @@ def main(arguments: argparse.Namespace) -> None:
     else:
         predictor = PowerPredictor.pretrained()
     if arguments.save:
-        save_file(predictor.state_dict(), arguments.save, metadata={"format_version": "1"})
+        predictor.save(arguments.save)
     for path, trace in unseen.items():
         ours_w, repeated_w = mean_errors_w(predictor, trace, ThrottleConfig())
         print(f"{path}: off by {ours_w:.1f} W; repeating the last reading, {repeated_w:.1f} W")

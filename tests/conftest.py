@@ -8,6 +8,7 @@ import transformers
 from hypothesis import settings
 
 from tests import tiny
+from tests.energy.mock_nvml import MockNvml
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -31,7 +32,15 @@ def seeded(caplog):
 def token_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture
+def nvml(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return MockNvml(tmp_path / "gpus.json").install(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="session")

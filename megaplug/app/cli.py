@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,14 +56,18 @@ def to_job(composed: DictConfig) -> JobConfig:
     return job
 
 
-def main(command: str) -> None:
-    """Runs `train`, `eval`, `generate` or `export` with the overrides on the command line."""
+def main(command: str, started_as: Sequence[str] = ()) -> None:
+    """Runs `train`, `eval`, `generate` or `export` with the overrides on the command line.
+
+    `started_as` is how to start it again, if it is not a script.
+    """
     register()
     for secret in filter(overrides.is_secret, sys.argv[1:]):  # Hydra and W&B store the arguments
         sys.argv.remove(secret)
         print(_SECRET_IGNORED.format(secret.partition("=")[0]), file=sys.stderr)
     sys.argv[1:] = map(overrides.mended, sys.argv[1:])
-    program = _program()
+    started_as = started_as or [sys.executable, sys.argv[0]]
+    program = [*started_as, *_config_flags()]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # has Hydra raise its errors, so that we can word them
     failures, sweeps, process = [], [], os.getpid()
 
@@ -83,7 +88,7 @@ def main(command: str) -> None:
     try:
         run()
     except KeyboardInterrupt as error:
-        print("Interrupted.", *map(_repeating, sweeps[:1]), file=sys.stderr)
+        print("Interrupted.", *(_repeating(started_as, s) for s in sweeps[:1]), file=sys.stderr)
         sys.exit(128 + (error.signal if isinstance(error, Stopped) else signal.SIGINT))
     except MegaplugError as error:
         sys.exit(f"Error: {redacted(str(error))}")
@@ -100,8 +105,8 @@ def main(command: str) -> None:
         sys.exit(1)
 
 
-def _repeating(sweep: str) -> str:
-    words = [sys.executable, *(word for word in sys.argv if "hydra.sweep.dir=" not in word)]
+def _repeating(started_as: Sequence[str], sweep: str) -> str:
+    words = [*started_as, *(word for word in sys.argv[1:] if "hydra.sweep.dir=" not in word)]
     after = next(
         (at for at, word in enumerate(words) if "=" in word and word[0] != "-"), len(words)
     )
@@ -109,15 +114,14 @@ def _repeating(sweep: str) -> str:
     return f"To go on with the whole sweep, run:\n  {redacted(shlex.join(words))}"
 
 
-def _program() -> list[str]:
-    """The command line without its overrides, which in a sweep are not one job's."""
+def _config_flags() -> list[str]:
+    """The command line's, without its overrides, which in a sweep are not one job's."""
     parser = argparse.ArgumentParser(add_help=False)
     for name in ("dir", "name", "path"):
         parser.add_argument(f"--config-{name}", f"-c{name[0]}", dest=name)
     parser.add_argument("--cfg", "-c")
     flags = vars(parser.parse_known_args()[0])
-    given = [f"--config-{name}={flags[name]}" for name in ("dir", "name", "path") if flags[name]]
-    return [sys.executable, sys.argv[0], *given]
+    return [f"--config-{name}={flags[name]}" for name in ("dir", "name", "path") if flags[name]]
 
 
 def _start(command: str, job: JobConfig, settings: Any, program: list[str]) -> None:

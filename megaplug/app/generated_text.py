@@ -13,6 +13,7 @@ from megaplug.app import speed
 from megaplug.app.setting import Setting
 from megaplug.config import GenerateConfig
 from megaplug.data.rows import Row, ids_of
+from megaplug.energy.meter import energy_figures, metering
 from megaplug.evaluation.generation import continue_tokens
 
 log = logging.getLogger(__name__)
@@ -45,16 +46,19 @@ def generated_rows(
     tokens = np.zeros((count, job.data.seq_len), np.int32)
     size = _rows_at_once(model, job.data.seq_len) if ranks.rank() == 0 else 0
     size = int(ranks.summed(torch.tensor(size)))  # the ranks' GPUs may differ
-    for start in range(0, count, size)[ranks.rank() :: ranks.world_size()]:
-        prompts, seed = openings[start : start + size], job.train.seed * count + start
-        written = continue_tokens(
-            model, prompts, config, seed % 2**63, len(setting.tokenizer), None
-        )
-        tokens[start : start + size] = np.hstack([prompts, written])
+    with metering(device, job.throttle.enabled) as metered:
+        for start in range(0, count, size)[ranks.rank() :: ranks.world_size()]:
+            prompts, seed = openings[start : start + size], job.train.seed * count + start
+            written = continue_tokens(
+                model, prompts, config, seed % 2**63, len(setting.tokenizer), None
+            )
+            tokens[start : start + size] = np.hstack([prompts, written])
     del model
     torch.cuda.empty_cache()  # the caches are of a size that training has no use for
     tokens = ranks.summed(torch.from_numpy(tokens)).numpy()
-    return list(tokens), {"train/generating_time_s": time.perf_counter() - began}
+    joules = float(ranks.summed(torch.tensor(metered.joules, dtype=torch.float64)))
+    figures = energy_figures("generated_rows", joules, count * config.max_new_tokens)
+    return list(tokens), figures | {"train/generating_time_s": time.perf_counter() - began}
 
 
 def _rows_at_once(model: Any, seq_len: int) -> int:

@@ -16,6 +16,7 @@ from megaplug.config import JobConfig
 from megaplug.data.corpus import build_corpus
 from megaplug.data.packing import Packs
 from megaplug.data.rows import Row, Rows, spread
+from megaplug.energy import PowerPredictor
 from megaplug.errors import ConfigError
 from megaplug.evaluation.generation import encode_prompts
 from megaplug.gateskip.budgets import lowest_budget
@@ -62,6 +63,8 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
             f"parallel.replicas cannot be {job.parallel.replicas}. "
             f"Allowed: a divisor of the {world_size} ranks."
         )
+    if job.throttle.enabled and job.throttle.predictor_path:
+        PowerPredictor.pretrained(job.throttle)
     setting, skeleton = settle(_without_new_teacher(job), folder, world_size)
     _rehearse(setting, skeleton)
     reason = export_obstacle(setting, skeleton) if job.export.enabled else None

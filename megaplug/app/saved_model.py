@@ -28,9 +28,10 @@ from megaplug.balance import describe
 from megaplug.config import JobConfig
 from megaplug.data.corpus import build_corpus, held_out_rows
 from megaplug.data.rows import Row, Rows, spread
+from megaplug.energy.meter import energy_figures, metering
 from megaplug.errors import ConfigError, ExportError
 from megaplug.evaluation.budget_curve import budget_curve
-from megaplug.evaluation.generation import encode_prompts, generate
+from megaplug.evaluation.generation import encode_prompts, generate_tokens, texts_of
 from megaplug.evaluation.perplexity import score
 from megaplug.gateskip.gates import gates_of
 from megaplug.reporting.console import progress_of
@@ -63,11 +64,16 @@ def evaluate(setting: Setting, model: Any, rows: Sequence[Row], reporter: Report
         reporter.record(budget_curve(model, gates, batches, budgets, setting.job.generate))
 
 
-def write_samples(setting: Setting, model: Any) -> None:
+def write_samples(setting: Setting, model: Any, reporter: Reporter | None = None) -> None:
     config = setting.job.generate
     if config.budget is not None:
         model.gateskip.set_budget(config.budget)
-    texts = generate(model, setting.tokenizer, config, setting.job.train.seed)
+    with metering(model.device, setting.job.throttle.enabled) as metered:
+        written = generate_tokens(model, setting.tokenizer, config, setting.job.train.seed)
+    figures = energy_figures("generation", metered.joules, sum(map(len, written)))
+    if figures and reporter is not None:
+        reporter.record(figures)
+    texts = texts_of(written, setting.tokenizer)
     if samples := list(zip(config.prompts, texts, strict=True)):
         setting.folder.write_samples(samples)
     for prompt, text in samples:
@@ -115,7 +121,7 @@ def run(command: str, job: JobConfig, path: Path) -> None:
             evaluate(setting, open_model(setting, device), rows, reporter)
         elif command == "generate":
             encode_prompts(job.generate, setting.tokenizer, context_of(skeleton))
-            write_samples(setting, setting.load_model(setting.dtype).to(device))
+            write_samples(setting, setting.load_model(setting.dtype).to(device), reporter)
         elif reason := export_obstacle(setting, skeleton):
             raise ExportError(f"{job.model.model_name_or_path} has no GGUF form: {reason}.")
         else:

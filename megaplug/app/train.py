@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from megaplug import model_folder, ranks
-from megaplug.app import launch, saved_model, signals, speed, ungating
+from megaplug.app import energy, launch, saved_model, signals, speed, ungating
 from megaplug.app.assembly import assemble
 from megaplug.app.exporting import export
 from megaplug.app.generated_text import generated_rows
@@ -23,6 +23,7 @@ from megaplug.attachment import Attachment
 from megaplug.config import JobConfig
 from megaplug.data.batches import Batch, packed_micro_batches, sample_batch, shuffled_steps
 from megaplug.data.rows import spread
+from megaplug.energy.actuators import ACTUATORS
 from megaplug.errors import Stopped
 from megaplug.evaluation.perplexity import score
 from megaplug.gateskip.calibration import calibrate
@@ -65,9 +66,19 @@ def run(job: JobConfig, path: Path, command: Sequence[str] = ()) -> None:
                 if first:
                     _run_rank(plan, start, launch.local_device())
             else:
-                launch.launch(
-                    functools.partial(_run_rank, plan, start), plan.world_size, job.parallel
-                )
+                _launch(plan, start)
+
+
+def _launch(plan: Plan, start: Start) -> None:
+    job = plan.setting.job
+    try:
+        launch.launch(functools.partial(_run_rank, plan, start), plan.world_size, job.parallel)
+    except BaseException:
+        # Once one rank has failed the others are killed, and cannot put their GPUs back.
+        if job.throttle.actuator in ACTUATORS and not job.throttle.simulate:
+            with logging_if(True, plan.setting.folder):
+                energy.repair_all(log.info)
+        raise
 
 
 def _run_rank(plan: Plan, start: Start, device: torch.device) -> None:
@@ -209,7 +220,7 @@ def _callbacks(
     if attachment.gates is not None:
         callbacks.append(GateStatistics(attachment.gates))
     if (throttle := plan.setting.job.throttle).enabled:
-        trace = plan.setting.folder.power if ranks.rank() == 0 else None
+        trace = plan.setting.folder.readings(ranks.rank(), bool(throttle.simulate))
         callbacks.append(PowerMonitor(throttle, device, trace))
     return callbacks
 
@@ -219,7 +230,7 @@ def _after_training(plan: Plan, device: torch.device, reporter: Reporter) -> Non
     if setting.job.eval.enabled:
         model = saved_model.open_model(setting, device)
         saved_model.evaluate(setting, model, plan.eval_rows, reporter)
-        saved_model.write_samples(setting, model)
+        saved_model.write_samples(setting, model, reporter)
         del model
         gc.collect()
     job = setting.job

@@ -19,4 +19,6 @@ class ThrottleConfig(Section):
     _: KW_ONLY
     max_slowdown_pct: float = option(5.0, at_least=0)
     enabled: bool = True
-    actuator: str = option("observe", choices=("observe", "pace"))
+    actuator: str = option("observe", choices=("observe", "pace", "power_limit", "clocks"))
+    predictor_path: str | None = None
+    simulate: str | None = option(None, choices=("a100", "h100"))

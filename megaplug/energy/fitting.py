@@ -1,5 +1,7 @@
 """Fits the power predictor to recorded traces, and scores it against repeating the last reading."""
 
+import math
+import random
 from collections.abc import Sequence
 
 import torch
@@ -8,15 +10,26 @@ from torch import Tensor
 from megaplug.config import ThrottleConfig
 from megaplug.config.throttle import FEWEST_READINGS, LONGEST_HORIZON
 from megaplug.energy.predictor import PowerPredictor
+from megaplug.energy.simulator.phases import random_trace
 from megaplug.errors import DataError
 
-BATCH = 32
+STEPS, BATCH = 8000, 32
+SHORTEST_TRACE = ThrottleConfig().history_steps + LONGEST_HORIZON
+READINGS_FOR_HALF, SIMULATED_READINGS = 40_000, 400
 
 
-def fit(traces: Sequence[Tensor], steps: int = 300, seed: int = 0) -> PowerPredictor:
-    """A predictor of the longest horizon, from (time, 3) traces."""
+def fit(traces: Sequence[Tensor], steps: int = STEPS, seed: int = 0) -> PowerPredictor:
+    """A predictor of the longest horizon, from (time, 3) traces.
+
+    On a few minutes of readings alone it learns their phases by heart. So they fill a part of each
+    batch that grows with their length, and simulated traces fill the rest.
+    """
     cfg = ThrottleConfig(horizon_steps=LONGEST_HORIZON)
     windows = torch.cat([_windows(trace, cfg) for trace in traces])
+    recorded = math.ceil(BATCH * len(windows) / (len(windows) + READINGS_FOR_HALF))
+    draw = random.Random(seed)
+    made = torch.stack([random_trace(SIMULATED_READINGS, draw) for _ in range(steps)])
+    simulated = made.unfold(1, windows.shape[1], 1).transpose(2, 3)
     torch.manual_seed(seed)
     predictor = PowerPredictor(cfg)
     optimizer = torch.optim.AdamW(predictor.parameters(), weight_decay=0.1)
@@ -24,7 +37,9 @@ def fit(traces: Sequence[Tensor], steps: int = 300, seed: int = 0) -> PowerPredi
     # The first second is what the throttler acts on by default.
     emphasis = torch.where(torch.arange(cfg.horizon_steps) < 10, 1.0, 0.1)
     for _ in range(steps):
-        batch = _other_loads(windows[torch.randint(len(windows), (BATCH,))])
+        some = [torch.randint(size, (BATCH - recorded,)) for size in simulated.shape[:2]]
+        real = _other_loads(windows[torch.randint(len(windows), (recorded,))])
+        batch = torch.cat([real, simulated[some[0], some[1]]])
         future = batch[:, 1:, 0].unfold(1, cfg.horizon_steps, 1)
         errors = (predictor.forecasts(batch[:, : cfg.history_steps]) - future).abs()
         optimizer.zero_grad()

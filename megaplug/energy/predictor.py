@@ -4,13 +4,16 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from megaplug.config import ThrottleConfig
+from megaplug.errors import ConfigError, refuse_newer_format
+from megaplug.publishing import publishing
 
 SHIPPED_WEIGHTS = Path(__file__).with_name("power_predictor.safetensors")
-WIDTH = 128
+FORMAT_VERSION, WIDTH = 1, 128
 
 # Fixed scales of watts, percent and degrees, which bring levels and differences near 1.
 _CENTRE = (400.0, 50.0, 50.0)
@@ -44,12 +47,28 @@ class PowerPredictor(nn.Module):
 
     @classmethod
     def pretrained(cls, cfg: ThrottleConfig | None = None) -> Self:
-        """The shipped weights, fitted on H100 traces, cut to the config's horizon."""
+        """The shipped weights, or those at the config's `predictor_path`, cut to its horizon."""
         cfg = cfg or ThrottleConfig()
-        weights = load_file(SHIPPED_WEIGHTS)
-        for name in ("head.weight", "head.bias"):
-            weights[name] = weights[name][: cfg.horizon_steps]
+        path = Path(cfg.predictor_path or SHIPPED_WEIGHTS).expanduser()
         with torch.random.fork_rng(devices=[]):
             predictor = cls(cfg)
-        predictor.load_state_dict(weights)
+        try:
+            with safe_open(path, "pt") as file:
+                version = int((file.metadata() or {}).get("format_version", 1))
+            weights = load_file(path)
+            for name in ("head.weight", "head.bias"):
+                weights[name] = weights[name][: cfg.horizon_steps]
+            if version <= FORMAT_VERSION:
+                predictor.load_state_dict(weights)
+        except (OSError, SafetensorError, KeyError, ValueError, RuntimeError):
+            fault = "it holds something else" if path.is_file() else "there is no such file"
+            raise ConfigError(
+                f"throttle.predictor_path cannot be {path}: {fault}. "
+                "Allowed: weights from `megaplug energy fit`."
+            ) from None
+        refuse_newer_format(path, version, FORMAT_VERSION, ConfigError)
         return predictor.eval()
+
+    def save(self, path: Path) -> None:
+        with publishing(path) as draft:
+            draft.write_bytes(save(self.state_dict(), {"format_version": str(FORMAT_VERSION)}))

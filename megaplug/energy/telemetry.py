@@ -4,8 +4,9 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import pynvml
 import torch
@@ -26,6 +27,7 @@ class Reading:
     util_pct: float | None
     temp_c: float
     energy_j: float | None  # the driver's running counter
+    limit_w: float | None = None  # the power limit that the board enforces
 
 
 class Sensor(Protocol):
@@ -36,9 +38,10 @@ class Sensor(Protocol):
 
 class NvmlSensor:
     def __init__(self, uuid: str) -> None:
+        self.uuid: str | None = uuid
         try:
             pynvml.nvmlInit()
-            self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            self._handle, self._shared = _find(uuid)
         except pynvml.NVMLError as error:
             raise TelemetryError(f"NVML cannot open {uuid}: {error}") from None
 
@@ -48,11 +51,12 @@ class NvmlSensor:
             return Reading(
                 time_s=time.monotonic(),
                 power_w=pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
-                util_pct=_if_supported(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu),
+                util_pct=None if self._shared else _utilisation(handle),
                 temp_c=pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
                 energy_j=_if_supported(
                     lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000
                 ),
+                limit_w=_enforced_limit_w(handle),
             )
         except pynvml.NVMLError as error:
             raise TelemetryError(f"NVML cannot read the GPU: {error}") from None
@@ -65,10 +69,35 @@ class NvmlSensor:
 
 
 def open_sensor(device: torch.device) -> Sensor:
-    """By UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES."""
+    return NvmlSensor(uuid_of(device))
+
+
+def uuid_of(device: torch.device) -> str:
+    """NVML's indices ignore CUDA_VISIBLE_DEVICES, so only this names the same GPU to both."""
     if device.type != "cuda":
         raise TelemetryError("there is no GPU")
-    return NvmlSensor(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
+def _find(uuid: str) -> tuple[Any, bool]:
+    """The board's handle, and whether the UUID is that of a MIG slice of it."""
+    try:
+        return pynvml.nvmlDeviceGetHandleByUUID(uuid), False
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_FOUND:
+            raise
+    part = pynvml.nvmlDeviceGetHandleByUUID(uuid.replace("GPU-", "MIG-"))
+    return pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(part), True
+
+
+def _utilisation(handle: Any) -> float | None:
+    return _if_supported(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
+
+
+def _enforced_limit_w(handle: Any) -> float | None:
+    with suppress(pynvml.NVMLError):
+        return float(pynvml.nvmlDeviceGetEnforcedPowerLimit(handle)) / 1000
+    return None
 
 
 def _if_supported(read: Callable[[], float]) -> float | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megaplug.config import ThrottleConfig
 from megaplug.config.throttle import FEWEST_READINGS
+from megaplug.energy.savings import SHORTEST_BASELINE_S, Savings
 
 SLOWEST = 0.5
 WHEN_HOT = 0.7
@@ -19,17 +20,16 @@ class PredictiveThrottler:
         self.predictor = predictor
         self.cfg = cfg
         self.predicted_w: float | None = None  # the peak of the latest forecast
+        self.savings = Savings()
         self._history: deque[tuple[float, float, float]] = deque(maxlen=cfg.history_steps)
         self._throttles = 0
         self._max_predicted_w = 0.0
-        self._joules = {True: 0.0, False: 0.0}  # by whether the steps were slowed
-        self._tokens = {True: 0, False: 0}
 
     def step(self, power_w: float, util_pct: float, temp_c: float) -> float:
         """Takes a reading, due every 0.1 s, and returns a speed ratio from 0.5 to 1.
 
         The ratio is a request. Power does not fall in proportion to pace, so whatever acts on it
-        needs feedback, as `Pacer` has.
+        needs feedback, as the guard has.
         """
         self._history.append((power_w, util_pct, temp_c))
         ratio = WHEN_HOT if temp_c > self.cfg.temp_limit_c else 1.0
@@ -45,21 +45,16 @@ class PredictiveThrottler:
 
     def record_work(self, energy_j: float, tokens: int, *, slowed: bool) -> None:
         """Notes what a training step cost, and whether it really ran below full speed."""
-        self._joules[slowed] += energy_j
-        self._tokens[slowed] += tokens
+        self.savings.add(energy_j, tokens, slowed, SHORTEST_BASELINE_S)
 
     def state(self) -> dict[str, Any]:
         """The account so far, as JSON. Readings would be stale by the time it is restored."""
-        return {
-            "throttles": self._throttles,
-            "max_predicted_w": self._max_predicted_w,
-            "work": [[self._joules[slowed], self._tokens[slowed]] for slowed in (False, True)],
-        }
+        counts = {"throttles": self._throttles, "max_predicted_w": self._max_predicted_w}
+        return counts | self.savings.state()
 
     def restore(self, state: dict[str, Any]) -> None:
         self._throttles, self._max_predicted_w = state["throttles"], state["max_predicted_w"]
-        for slowed, work in zip((False, True), state["work"], strict=True):
-            self._joules[slowed], self._tokens[slowed] = work
+        self.savings.restore(state)
 
     def report(self) -> dict[str, float]:
         """`throttles` counts readings that asked for less speed.
@@ -68,8 +63,6 @@ class PredictiveThrottler:
         may be negative, and is absent unless there were steps of both kinds.
         """
         report = {"throttles": self._throttles, "max_predicted_w": self._max_predicted_w}
-        if all(self._tokens.values()) and all(self._joules.values()):
-            overall = sum(self._joules.values()) / sum(self._tokens.values())
-            unslowed = self._joules[False] / self._tokens[False]
-            report["energy_saved_pct"] = 100 * (1 - overall / unslowed)
+        if (saved_pct := self.savings.saved_pct()) is not None:
+            report["energy_saved_pct"] = saved_pct
         return report

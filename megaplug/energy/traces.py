@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megaplug.energy.columns import read_columns
 from megaplug.energy.telemetry import PERIOD_S, Reading
 from megaplug.errors import DataError
 
 INPUT_COLUMNS = ("power_avg_w", "util_pct", "temp_c")
+LONGEST_GAP_S = 3600
 
 
 class TraceWriter:
@@ -35,23 +37,26 @@ class TraceWriter:
         if reading.energy_j is not None and first.energy_j is not None:
             energy_j = round(self._energy_j + reading.energy_j - first.energy_j, 3)
         time_s = round(self._time_s + reading.time_s - first.time_s, 3)
-        self._rows.writerow([time_s, reading.power_w, reading.util_pct, reading.temp_c, energy_j])
+        power_w = round(reading.power_w, 3)
+        self._rows.writerow([time_s, power_w, reading.util_pct, reading.temp_c, energy_j])
 
     def close(self) -> None:
         self._file.close()
 
 
-def read_trace(path: Path) -> Tensor:
+def read_trace(path: Path, shortest: int = 1) -> Tensor:
     """(time, 3) watts, percent and degrees, as a poller would see them every 0.1 s."""
-    try:
-        with path.open(newline="", encoding="utf-8-sig") as file:
-            names = ("time_s", *INPUT_COLUMNS)
-            table = np.array([[float(row[name]) for name in names] for row in csv.DictReader(file)])
-        times = np.arange(table[0, 0], table[-1, 0], PERIOD_S)
-    except (OSError, KeyError, ValueError, TypeError, IndexError) as error:
+    table = read_columns(path, ("time_s", *INPUT_COLUMNS))
+    gaps_s = np.diff(table[:, 0])
+    if len(wrong := np.flatnonzero((gaps_s < 0) | (gaps_s > LONGEST_GAP_S))):
+        before, after = table[wrong[0] : wrong[0] + 2, 0]
         raise DataError(
-            f"{path} is not a trace with numbers in time_s, {', '.join(INPUT_COLUMNS)}: {error!r}"
-        ) from None
+            f"{path}: time_s goes from {before:g} to {after:g}. It must rise, in seconds, by at "
+            f"most {LONGEST_GAP_S} a row."
+        )
+    if len(times := np.arange(table[0, 0], table[-1, 0], PERIOD_S)) < shortest:
+        lasts_s = table[-1, 0] - table[0, 0]
+        raise DataError(f"{path} must last {shortest * PERIOD_S:.1f} s, and lasts {lasts_s:.1f}.")
     # The latest reading at each time. Interpolating would let a forecast see the next one.
     latest = np.searchsorted(table[:, 0], times + 1e-9, side="right") - 1
     return torch.tensor(table[latest, 1:], dtype=torch.float32)

@@ -30,8 +30,17 @@ def encode_prompts(config: GenerateConfig, tokenizer: Any, context: int | None) 
 
 def generate(model: Any, tokenizer: Any, config: GenerateConfig, seed: int) -> list[str]:
     """A continuation of each prompt, up to the end-of-text token."""
+    return texts_of(generate_tokens(model, tokenizer, config, seed), tokenizer)
+
+
+def generate_tokens(
+    model: Any, tokenizer: Any, config: GenerateConfig, seed: int
+) -> list[list[int]]:
     prompts = encode_prompts(config, tokenizer, None)
-    written = continue_tokens(model, prompts, config, seed, len(tokenizer), tokenizer.eos_token_id)
+    return continue_tokens(model, prompts, config, seed, len(tokenizer), tokenizer.eos_token_id)
+
+
+def texts_of(written: list[list[int]], tokenizer: Any) -> list[str]:
     return [tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in written]
 
 

@@ -59,15 +59,34 @@ def _compute(summary: Mapping[str, Any]) -> Iterator[Line]:
         if "train/median_mfu" in summary:
             text += f" ({summary['train/median_mfu']:.0%} of its bf16 peak)"
         yield "speed", f"{text}, in {summary['train/peak_memory_gib']:.1f} GiB"
+    yield from _energy(summary)
+    simulated = {k[10:]: value for k, value in summary.items() if k.startswith("simulated/")}
+    for name, text in _energy(simulated):
+        yield name, f"simulated: {text}"
+
+
+def _energy(summary: Mapping[str, Any]) -> Iterator[Line]:
+    def cost(joules: float, kwh: float) -> str:
+        return f"{joules * 1000:,.2f} mJ a token, {kwh * 1000:,.2f} Wh"
+
     if "energy/mean_power_w" in summary:
         text = f"{summary['energy/mean_power_w']:.0f} W"
         if joules := summary.get("energy/mean_joules_per_token"):
-            text += f", {joules * 1000:.2f} mJ a token, {summary['energy/kwh'] * 1000:,.1f} Wh"
+            text += f", {cost(joules, summary['energy/kwh'])}"
         yield "energy", text
-        text = f"asked for less speed at {summary['throttle/throttles']:,} readings"
-        if (saved := summary.get("throttle/energy_saved_pct")) is not None:
-            text += f"; pausing changed energy a token by {-saved:+.1f}%"
-        yield "throttler", text
+        yield "throttler", f"asked for less speed at {summary['throttle/throttles']:,} readings"
+    if (slowdown := summary.get("throttle/slowdown_pct")) is not None:
+        saved = summary.get("throttle/energy_saved_pct")
+        change = "no saving measured" if saved is None else f"energy a token {-saved:+.1f}%"
+        yield (
+            "control",
+            f"{change}, {slowdown:.1f}% slower; of {summary['throttle/slo_windows']:,} windows, "
+            f"{summary['throttle/slo_breaks']:,} broke the budget and "
+            f"{summary['throttle/limit_windows']:,} gave way to a limit",
+        )
+    for work in ("generated_rows", "generation"):
+        if joules := summary.get(f"energy/{work}_joules_per_token"):
+            yield work.replace("_", " "), cost(joules, summary[f"energy/{work}_kwh"])
 
 
 def _curve(summary: Mapping[str, Any]) -> Iterator[Line]:
@@ -96,6 +115,7 @@ def _files(summary: Mapping[str, Any], folder: RunFolder) -> Iterator[Line]:
         folder.summary: "these figures",
         folder.samples: "generated text",
         folder.power: "the GPU's readings",
+        folder.readings(0, simulated=True): "the simulated GPU's readings",
         folder.trace: "the profiler's trace, for Perfetto",
     }
     for path, text in described.items():

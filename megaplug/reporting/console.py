@@ -142,6 +142,8 @@ class ProgressBar:
         parts.append(f"{metrics['train/tokens_per_s']:,.0f} tokens/s")
         if "energy/power_w" in metrics:
             parts.append(f"{metrics['energy/power_w']:.0f} W")
+        if "simulated/energy/power_w" in metrics:
+            parts.append(f"{metrics['simulated/energy/power_w']:.0f} W simulated")
         if not self._first:  # it includes warming up, so the estimate starts after it
             self._first, self._first_s = step, now
         else:

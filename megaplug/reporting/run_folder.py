@@ -57,6 +57,9 @@ class RunFolder:
     def power(self) -> Path:
         return self.path / "power.csv"
 
+    def readings(self, rank: int, simulated: bool) -> Path:
+        return self.path / f"power{'-simulated' * simulated}{f'-rank{rank}' * (rank > 0)}.csv"
+
     @property
     def trace(self) -> Path:
         return self.path / "trace.json.gz"

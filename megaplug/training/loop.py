@@ -79,12 +79,13 @@ def train(
             stack.callback(callback.close)
             callback.on_train_start()
 
-        ahead, last = _steps_ahead(model, callbacks), _Moment(model.device)
+        last = _Moment(model.device)
         waiting: deque[_Queued] = deque()
         for queued in _queue_steps(state, batches, steps, config):
             waiting.append(queued)
             saves = saver is not None and saver.is_due(queued.number, steps)
-            while len(waiting) > (0 if saves or queued.number == steps else ahead):
+            ahead = 0 if saves or queued.number == steps else _steps_ahead(model, callbacks)
+            while len(waiting) > ahead:
                 done = waiting.popleft()
                 report(_finish(state, done, done.ended.since(last)))
                 _require_health(state, max_bad_steps)

@@ -247,6 +247,7 @@ def test_on_a_gpu_the_job_runs_the_kernels_and_reads_the_power(job, tmp_path):
     assert compiled >= {"finish_kernel", "adamw_kernel", "draw_kernel"}  # loss, update, sampler
     assert "bf16" in done.output
     assert all(5 < power_w < 2000 for power_w in done.series("energy/power_w"))
+    assert done.summary["energy/generation_joules_per_token"] > 0
     assert done.summary["gateskip/kept"] == pytest.approx(0.8, abs=0.02)
     assert done.summary["eval/perplexity"] < 0.6 * done.summary["eval/perplexity_before"]
     assert math.isfinite(done.summary["export/perplexity"])

@@ -6,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaplug import ThrottleConfig
+from megaplug.app import energy
 from megaplug.energy import PowerPredictor, PredictiveThrottler
-from megaplug.energy.fitting import fit, mean_errors_w
+from megaplug.energy.fitting import mean_errors_w
+from megaplug.energy.forecasts import BetterForecast
 from megaplug.energy.traces import read_trace
 
 TRACES = Path(__file__).parents[2] / "traces"
@@ -67,13 +69,35 @@ def test_the_shipped_predictor_throttles_steady_work_only_above_the_limit(limit_
     assert ([throttler.step(680, 100, 60) for _ in range(64)][-1] < 1) == throttles
 
 
-def test_the_shipped_predictor_has_learned_its_traces():
-    trace = read_trace(TRACES / "h100_cycles.csv")
+@pytest.mark.parametrize("name", ["h100_cycles.csv"])
+def test_the_shipped_predictor_beats_repeating_on_a_trace_it_has_not_seen(name):
+    trace = read_trace(TRACES / name)
     ours_w, repeated_w = mean_errors_w(PowerPredictor.pretrained(), trace, ThrottleConfig())
-    assert ours_w < 0.7 * repeated_w
+    assert ours_w <= 0.6 * repeated_w
 
 
-def test_fitting_beats_repeating_the_last_reading_on_a_part_not_seen():
-    trace = read_trace(TRACES / "h100_cycles.csv")
-    ours_w, repeated_w = mean_errors_w(fit([trace[:800]], steps=60), trace[800:], ThrottleConfig())
+def test_weights_that_a_user_has_fitted_are_used_and_beat_repeating(tmp_path, capsys):
+    weights, unseen = tmp_path / "own.safetensors", TRACES / "h100_cycles.csv"
+    energy.main(["fit", str(TRACES / "h100_mixed.csv"), "--steps=100", f"--out={weights}"])
+    own = PowerPredictor.pretrained(ThrottleConfig(predictor_path=weights))
+    assert not torch.equal(own.head.weight, PowerPredictor.pretrained().head.weight)
+    ours_w, repeated_w = mean_errors_w(own, read_trace(unseen), ThrottleConfig())
     assert ours_w < repeated_w
+    (short := tmp_path / "power.csv").write_text(
+        "".join(unseen.open().readlines()[:200]) + "21.0,tr"
+    )
+    energy.main(["replay", str(short), f"--predictor-path={weights}", "--power-limit-w=550"])
+    ours_w, _ = mean_errors_w(own, read_trace(short), ThrottleConfig())
+    assert f"off by {ours_w:.1f} W" in capsys.readouterr().out
+
+
+def test_whichever_forecast_has_lately_been_better_drives():
+    forecasts = BetterForecast(lambda readings: readings[:, -1:, 0] + torch.tensor([[1.0, 2.0]]))
+
+    def last_forecast(powers_w):
+        return [forecasts(torch.tensor([[[w, 90.0, 60]]])) for w in powers_w][-1].tolist()
+
+    assert last_forecast([500] * 20) == [[500, 500]]
+    assert last_forecast(range(500, 560)) == [[560, 561]]
+    report = forecasts.report()
+    assert report["repeating_error_w"] > report["forecast_error_w"] > 0

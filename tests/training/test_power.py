@@ -6,11 +6,13 @@ import torch
 
 from megaplug import ThrottleConfig
 from megaplug.energy import telemetry
+from megaplug.energy.gpu import open_gpu
 from megaplug.energy.telemetry import Reading
 from megaplug.energy.traces import read_trace
 from megaplug.errors import TelemetryError
 from megaplug.training.callbacks import Step
 from megaplug.training.callbacks.power import PowerMonitor
+from tests.energy.mock_nvml import UNTOUCHED
 
 CPU = torch.device("cpu")
 
@@ -63,6 +65,69 @@ def test_watts_and_joules_come_from_the_sensor(tmp_path):
     assert steps[-1]["throttle/predicted_w"] == pytest.approx(650, abs=50)
     assert figures["energy/kwh"] == pytest.approx(60 / 3.6e6)
     assert read_trace(tmp_path / "power.csv")[0].tolist() == [650, 100, 60]
+
+
+def driven(actuator, device=CPU, until=lambda: True):
+    """The mock GPU draws 650 W whatever its clocks, so the guard asks for less."""
+    monitor = PowerMonitor(ThrottleConfig(power_limit_w=500, actuator=actuator), device, None)
+    monitor.on_train_start()
+    steps = [monitor.on_step_end(Step(1, 1000, 0.05))]
+    wait_for(until)
+    steps += [
+        monitor.on_step_end(Step(number, 1000, 4.0 * (actuator != "pace"))) for number in (2, 3)
+    ]
+    figures = monitor.on_train_end()
+    monitor.close()
+    return steps, figures
+
+
+@pytest.mark.parametrize("actuator", ["clocks", "power_limit"])
+def test_without_permission_there_is_one_warning_and_no_saving(nvml, actuator, caplog):
+    nvml.errors = dict.fromkeys(("SetPowerManagementLimit", "SetGpuLockedClocks"), 4)
+    steps, figures = driven(actuator)
+    (warning,) = caplog.messages
+    assert "training goes on without it" in warning
+    assert "Insufficient Permissions (that takes root" in warning
+    assert [step["energy/power_w"] for step in steps] == [650] * 3
+    assert not [key for key in figures if "saved" in key or "slo" in key]
+    assert nvml.calls == []
+
+
+@pytest.mark.parametrize(
+    ("visible", "index", "uuid"), [("2,0", 0, "GPU-2"), ("2,0", 1, "GPU-0"), ("GPU-3", 0, "GPU-3")]
+)
+def test_only_this_ranks_gpu_is_touched(nvml, monkeypatch, visible, index, uuid):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    driven("clocks", torch.device("cuda", index), until=lambda: len(nvml.calls) > 1)
+    assert {touched for touched, _ in nvml.calls} == {uuid}
+    assert nvml.device(uuid) == UNTOUCHED
+
+
+@pytest.mark.parametrize("actuator", ["pace", "clocks"])
+def test_a_mig_slice_is_read_and_not_controlled(nvml, monkeypatch, actuator, caplog):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-slice")
+    assert open_gpu(CPU).read().util_pct is None
+    steps, _ = driven(actuator)
+    assert [step["energy/power_w"] for step in steps] == [650] * 3
+    assert "throttle/speed" not in steps[-1]
+    assert (nvml.calls, caplog.text.count("under MIG")) == ([], 1)
+
+
+def test_a_gpu_that_gives_no_more_readings_gets_its_clocks_back(nvml):
+    monitor = PowerMonitor(ThrottleConfig(power_limit_w=500, actuator="clocks"), CPU, None)
+    monitor.on_train_start()
+    monitor.on_step_end(Step(1, 1000, 0.05))
+    wait_for(lambda: len(nvml.calls) > 1)
+    nvml.errors["GetPowerUsage"] = 999
+    wait_for(lambda: monitor.on_step_end(Step(2, 1000, 0.05)) == {})
+    assert nvml.device() == UNTOUCHED
+    monitor.close()
+
+
+def test_a_trace_that_cannot_be_written_does_not_end_the_readings(tmp_path, caplog):
+    steps, _ = run(ThrottleConfig(), tmp_path / "missing/power.csv")
+    assert [step["energy/power_w"] for step in steps] == [650] * 3
+    assert caplog.text.count("ends here") == 1
 
 
 @pytest.mark.parametrize("actuator", ["observe", "pace"])

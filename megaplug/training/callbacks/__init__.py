@@ -17,7 +17,7 @@ class Step:
 class Callback:
     """Runs on every rank. What the hooks return joins the step's metrics or the run's summary."""
 
-    pauses = False  # whether it rests the device, which must then have no step queued ahead
+    pauses = False  # whether no step may be queued ahead of it now. All ranks must agree.
 
     def on_train_start(self) -> None:
         pass

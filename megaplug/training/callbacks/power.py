@@ -1,4 +1,4 @@
-"""Polls this rank's GPU, runs the throttler on its readings, and logs watts and joules."""
+"""Polls this rank's GPU, runs the controller on it, and logs watts and joules."""
 
 import logging
 import math
@@ -11,114 +11,147 @@ import torch
 
 from megaplug import ranks
 from megaplug.config import ThrottleConfig
-from megaplug.energy import PowerPredictor, PredictiveThrottler
-from megaplug.energy.pacer import Pacer
-from megaplug.energy.telemetry import Poller, Reading, Sensor, open_sensor
+from megaplug.energy import PowerPredictor, records
+from megaplug.energy.actuators import ACTUATORS, Actuator
+from megaplug.energy.controller import Controller, Share
+from megaplug.energy.gpu import Gpu, open_gpu
+from megaplug.energy.meter import JOULES_PER_KWH
+from megaplug.energy.simulator.boards import BOARDS
+from megaplug.energy.simulator.live import LiveGpu
+from megaplug.energy.telemetry import Poller, Reading, Sensor
 from megaplug.energy.traces import TraceWriter
+from megaplug.errors import ControlError
 from megaplug.training.callbacks import Callback, Metrics, Step
 
 log = logging.getLogger(__name__)
 
-JOULES_PER_KWH = 3.6e6
-
 
 class PowerMonitor(Callback):
-    """Watts are the mean over ranks and joules the sum. The throttler's figures are this rank's."""
+    """Watts are the mean over ranks and joules the sum. The forecasts' figures are this rank's."""
 
     def __init__(
         self,
         cfg: ThrottleConfig,
         device: torch.device,
         trace_path: Path | None,
-        sensor_of: Callable[[torch.device], Sensor] = open_sensor,
+        sensor_of: Callable[[torch.device], Sensor] = open_gpu,
     ) -> None:
         self.cfg, self.device = cfg, device
-        self.throttler = PredictiveThrottler(PowerPredictor.pretrained(cfg), cfg)
-        self.pacer = Pacer(cfg) if cfg.actuator == "pace" else None
-        self.pauses = self.pacer is not None
+        self.controller = Controller(cfg, PowerPredictor.pretrained(cfg))
+        self.throttler = self.controller.throttler
+        self.pauses = self.controller.needs_idle_device
         self._trace_path, self._sensor_of = trace_path, sensor_of
+        self._simulated = LiveGpu(BOARDS[cfg.simulate], ranks.rank()) if cfg.simulate else None
         self._trace: TraceWriter | None = None
         self._poller: Poller | None = None
-        self._ratio = 1.0
-        self._counter_j = math.nan
-        self._warm = False
         self._joules = self._tokens = self._power_sum_w = self._steps_read = 0.0
 
     def on_train_start(self) -> None:
+        sensor, actuator = None, None
+        if self._simulated is not None:
+            log.info(
+                "The GPU's readings and settings are those of a simulated %s.", self.cfg.simulate
+            )
         try:
-            self._poller = Poller(self._sensor_of(self.device), self._on_reading)
+            sensor = self._simulated or self._sensor_of(self.device)
+            actuator = self._prepare(sensor)
+            self._poller = Poller(sensor, self._on_reading)
+            self.controller.start(self._poller.latest)
         except Exception as error:  # a broken driver must not end a training run
             log.info("Power is not measured and the throttler is off: %s.", error)
-        self._counter_j = _counter_j(self._latest())
+        if ranks.highest([self._poller is not None]) == [False]:
+            self.controller.acts = self.controller.needs_idle_device = self.pauses = False
+        if self.cfg.actuator in ACTUATORS:
+            speeds = ranks.from_first(lambda: actuator.speeds if actuator else [1.0])
+            if actuator is not None:
+                self.controller.drive(actuator, speeds, ranks.world_size())
+
+    def _prepare(self, gpu: Sensor) -> Actuator | None:
+        """Repairs what a killed run has left, whatever this one is to do."""
+        if not isinstance(gpu, Gpu):
+            if self.cfg.actuator in ACTUATORS:
+                self.controller.fail("it has sensors only")
+            return None
+        try:
+            if repaired := records.repair(gpu):
+                log.warning("%s", repaired)
+            return ACTUATORS[self.cfg.actuator](gpu) if self.cfg.actuator in ACTUATORS else None
+        except ControlError as error:
+            if self.cfg.actuator in ACTUATORS:
+                self.controller.fail(str(error))
+            elif not isinstance(error, records.InUseError):
+                log.warning("A killed run may have left the GPU slowed: %s.", error)
+            return None
 
     def _on_reading(self, reading: Reading) -> None:
         """Runs on the poller's thread."""
-        if self._trace_path is not None:
-            self._trace = self._trace or TraceWriter(self._trace_path)
-            self._trace.write(reading)
-        # No utilisation means a slice of a shared board, whose power is not ours to control.
-        if reading.util_pct is not None:
-            self._ratio = self.throttler.step(reading.power_w, reading.util_pct, reading.temp_c)
+        self.controller.on_reading(reading)
+        try:
+            if self._trace_path is not None:
+                self._trace = self._trace or TraceWriter(self._trace_path)
+                self._trace.write(reading)
+        except (OSError, ValueError) as error:
+            log.warning("%s ends here: %s", self._trace_path, error)
+            self._trace_path = None
+
+    def on_step_queued(self, number: int) -> None:
+        if self._simulated is not None:
+            self._simulated.finish_step()
 
     def on_step_end(self, step: Step) -> Metrics:
-        metrics: Metrics = {}
-        pause_s, warm, self._warm = 0.0, self._warm, True
-        if self.pacer is not None and (now := self._latest()) is not None:
-            pause_s = self.pacer.pause_s(step.work_s, self._ratio, now.power_w, now.temp_c)
-            time.sleep(pause_s)
-            metrics["throttle/pause_s"] = pause_s
+        controller = self.controller
+        if self._poller is None or self._poller.latest is None:
+            controller.latest = None
+        mine = controller.share(step.time_s or step.work_s, step.work_s)
+        shares = [Share(*row) for row in ranks.gathered(mine)]
+        ran_at, pause_s = controller.speed, controller.decide(shares, ranks.rank(), step.tokens)
+        self.pauses = controller.needs_idle_device
+        (time.sleep if self._simulated is None else self._simulated.pause)(pause_s)
 
         # NaN stands for no reading, and spreads through the sum if any rank has none.
-        reading = self._latest()
-        mine = [reading.power_w if reading else math.nan, _counter_j(reading) - self._counter_j]
-        self._counter_j = _counter_j(reading)
-        values = torch.tensor([*mine, pause_s], dtype=torch.float64, device="cpu")
-        power_w, energy_j, pauses_s = ranks.summed(values).tolist()
-        if reading is None or math.isnan(power_w):
-            return metrics
-
-        metrics |= {
-            "energy/power_w": power_w / ranks.world_size(),
+        power_w = sum(share.power_w for share in shares) / len(shares)
+        if (reading := controller.latest) is None or math.isnan(power_w):
+            return {}
+        metrics = {
+            "energy/power_w": power_w,
             "energy/temp_c": reading.temp_c,
-            "throttle/ratio": self._ratio,
+            "throttle/ratio": controller.ratio,
         }
-        self._power_sum_w += metrics["energy/power_w"]
+        self._power_sum_w += power_w
         self._steps_read += 1
+        if controller.acts:
+            metrics["throttle/speed"] = ran_at
+        if controller.acts and self.cfg.actuator == "pace":
+            metrics["throttle/pause_s"] = pause_s
         if self.throttler.predicted_w is not None:
             metrics["throttle/predicted_w"] = self.throttler.predicted_w
-        if not math.isnan(energy_j) and step.tokens:
+        if not math.isnan(energy_j := sum(share.joules for share in shares)) and step.tokens:
             metrics["energy/joules_per_token"] = energy_j / step.tokens
             self._joules += energy_j
             self._tokens += step.tokens
-            if warm:  # the first step compiles kernels, and is no fair baseline
-                self.throttler.record_work(energy_j, step.tokens, slowed=pauses_s > 0)
-        return metrics
+        return self._labelled(metrics)
 
     def on_train_end(self) -> Metrics:
         if not self._steps_read:
             return {}
-        report = self.throttler.report() | (self.pacer.report() if self.pacer else {})
-        figures = {f"throttle/{name}": value for name, value in report.items()}
+        figures = {f"throttle/{name}": value for name, value in self.controller.report().items()}
         figures["energy/mean_power_w"] = self._power_sum_w / self._steps_read
         if self._joules:
             figures["energy/kwh"] = self._joules / JOULES_PER_KWH
             figures["energy/mean_joules_per_token"] = self._joules / self._tokens
-        return figures
+        return self._labelled(figures)
 
     def state(self) -> dict[str, Any]:
-        return {
-            "sums": [self._joules, self._tokens, self._power_sum_w, self._steps_read],
-            "throttler": self.throttler.state(),
-            "pacer": self.pacer and self.pacer.state(),
-        }
+        sums = [self._joules, self._tokens, self._power_sum_w, self._steps_read]
+        return {"sums": sums, "simulate": self.cfg.simulate, **self.controller.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._joules, self._tokens, self._power_sum_w, self._steps_read = state["sums"]
-        self.throttler.restore(state["throttler"])
-        if self.pacer and state["pacer"]:
-            self.pacer.restore(state["pacer"])
+        if state.get("simulate") == self.cfg.simulate:  # real and simulated joules must not mix
+            self._joules, self._tokens, self._power_sum_w, self._steps_read = state["sums"]
+            self.controller.restore(state)
 
     def close(self) -> None:
+        self.controller.close()  # first, while NVML is open and before any wait
         for name in ("_poller", "_trace"):  # the poller may yet open the trace
             try:
                 if (part := getattr(self, name)) is not None:
@@ -126,9 +159,6 @@ class PowerMonitor(Callback):
             except Exception as error:
                 log.warning("The power readings did not end cleanly: %s", error)
 
-    def _latest(self) -> Reading | None:
-        return self._poller.latest if self._poller else None
-
-
-def _counter_j(reading: Reading | None) -> float:
-    return math.nan if reading is None or reading.energy_j is None else reading.energy_j
+    def _labelled(self, figures: Metrics) -> Metrics:
+        prefix = "simulated/" if self._simulated else ""
+        return {prefix + name: value for name, value in figures.items()}

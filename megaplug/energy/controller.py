@@ -1,0 +1,213 @@
+"""One rank's controller: the guard and the saver, composed, and the actuator that they drive.
+
+Readings come from one thread and steps from another. After each step the ranks exchange a `Share`,
+and from all of those each works out the same decision. Between steps a rank acts alone only to
+slow down for a limit, or to speed up when a step is overdue.
+"""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from megaplug.config import ThrottleConfig
+from megaplug.energy.actuators import Actuator
+from megaplug.energy.forecasts import BetterForecast
+from megaplug.energy.guard import Guard
+from megaplug.energy.saver import EnergySaver
+from megaplug.energy.telemetry import Reading
+from megaplug.energy.throttler import SLOWEST, PredictiveThrottler
+from megaplug.energy.windows import WINDOW_S, Windows
+from megaplug.errors import ControlError
+
+log = logging.getLogger(__name__)
+
+LONGEST_PACED_STEP_S = 0.6  # in a longer one the one-second average rises whatever the pauses
+LONGEST_QUEUED_STEP_S = 1.0
+
+
+class Share(NamedTuple):
+    """What a rank tells the others of a step. NaN is a figure that it does not have."""
+
+    time_s: float
+    work_s: float
+    power_w: float
+    joules: float
+    metered_s: float  # between the readings that the joules are from
+    highest_speed: float  # the guard's
+    overdue: float
+    failed: float
+
+
+class Controller:
+    def __init__(self, cfg: ThrottleConfig, predictor: Callable[[Tensor], Tensor] | None) -> None:
+        """Without a predictor the guard goes by the readings alone."""
+        self.cfg = cfg
+        self.forecasts = BetterForecast(predictor) if predictor else None
+        self.throttler = PredictiveThrottler(self.forecasts or (lambda x: x[:, -1:, 0]), cfg)
+        self.windows = Windows(cfg)
+        self.latest: Reading | None = None
+        self.ratio = self.speed = 1.0  # the throttler's request, and what is applied
+        self.acts = cfg.actuator != "observe"
+        self.needs_idle_device = cfg.actuator == "pace"  # between steps
+        self._guard, self._lock = Guard(cfg, 1.0, SLOWEST), threading.Lock()
+        self._actuator: Actuator | None = None
+        self._saver: EnergySaver | None = None
+        self._counted: Reading | None = None
+        self._failure: str | None = None
+        self._decided, self._lowest, self._due_s = 1.0, 1.0, math.inf
+        self._warm = self._overdue = self._acted = False
+
+    def drive(self, actuator: Actuator, speeds: list[float], ranks: int) -> None:
+        """For `clocks` and `power_limit`. Every rank gives the same `speeds`."""
+        self._actuator, self._saver = actuator, EnergySaver(speeds, self.windows, ranks)
+        self._guard = Guard(self.cfg, actuator.exponent, speeds[-1])
+
+    def start(self, reading: Reading | None) -> None:
+        """The first step's energy counts from this reading, unless an earlier one has come."""
+        self.latest, self._counted = self.latest or reading, self._counted or reading
+
+    def fail(self, reason: str) -> None:
+        """All ranks stop acting after the next step."""
+        self._failure = self._failure or reason
+
+    def on_reading(self, reading: Reading) -> None:
+        self.latest, self._counted = reading, self._counted or reading
+        if reading.util_pct is None:
+            return
+        if self.forecasts is not None:
+            self.ratio = self.throttler.step(reading.power_w, reading.util_pct, reading.temp_c)
+        with self._lock:
+            if not self.acts:
+                return
+            self._guard.observe(reading, self.throttler.predicted_w, self.speed)
+            self._lowest = min(self._lowest, self._guard.speed)
+            if self._actuator is None or self._saver is None:
+                return
+            self._overdue |= reading.time_s > self._due_s
+            speed = 1.0 if self._overdue else self._decided
+            if self._lowest < speed:  # the guard's is a ceiling, so it rounds down
+                speed = max(one for one in self._ladder() if one <= self._lowest)
+            self.speed = speed
+        self._try(lambda actuator: actuator.set(speed))
+
+    def share(self, time_s: float, work_s: float) -> Share:
+        """After each step, before `decide`."""
+        now, before = self.latest, self._counted
+        self._counted, power_w, joules, metered_s = now, math.nan, math.nan, math.nan
+        if now is not None and before is not None:
+            power_w, metered_s = now.power_w, now.time_s - before.time_s
+            if now.energy_j is not None and before.energy_j is not None:
+                joules = now.energy_j - before.energy_j
+        if now is None:
+            self.fail("it gives no readings")
+        elif now.util_pct is None:
+            self.fail("it reports no utilisation, as a shared one under MIG does")
+        elif self._saver is not None and now.energy_j is None:
+            self.fail("it has no energy counter")
+        if self.acts and not self._warm and not self._failure:
+            self._try(Actuator.take)  # only under load does a lock on the clocks show
+        with self._lock:
+            lowest = self._lowest
+            self._guard.worked(work_s)
+            self._lowest = self._guard.speed
+            highest = self._lowest if self._saver is None or lowest >= self._decided else lowest
+            flags = float(self._overdue), float(self._failure is not None)
+        return Share(time_s, work_s, power_w, joules, metered_s, highest, *flags)
+
+    def decide(self, shares: Sequence[Share], rank: int, tokens: int) -> float:
+        """Takes every rank's share of a step, and returns how long to rest now."""
+        warm, self._warm = self._warm, True  # the first step compiles, and is no fair baseline
+        if self.acts and any(share.failed for share in shares):
+            self._stop_acting([bool(share.failed) for share in shares].index(True))
+        slowed = self.speed < 1 if self._saver is None else not self._saver.is_at_full_speed()
+        joules, time_s = sum(s.joules for s in shares), max(s.time_s for s in shares)
+        pause_s, highest = 0.0, min(share.highest_speed for share in shares)
+        if self.acts and self._saver is None:
+            pause_s = self._pace(max(share.work_s for share in shares), highest, warm)
+        elif self.acts and self._saver is not None:
+            slowed |= highest < 1
+            self._save(self._saver, shares, rank, warm)
+        self._acted |= self.acts
+        if warm and tokens and not math.isnan(joules):
+            self.throttler.savings.add(joules, tokens, slowed, time_s)
+        return pause_s
+
+    def report(self) -> dict[str, float]:
+        report = self.throttler.report() | (self.forecasts.report() if self.forecasts else {})
+        return report | (self.windows.report() if self._acted else {})
+
+    def state(self) -> dict[str, Any]:
+        """The account. What the saver has learned is of one start's GPUs, so it is not kept."""
+        return {"throttler": self.throttler.state(), "pacer": self._acted and self.windows.state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.throttler.restore(state["throttler"])
+        if state["pacer"]:
+            self._acted = True
+            self.windows.restore(state["pacer"])
+
+    def close(self) -> None:
+        if self._actuator is not None:
+            self._actuator.release()
+
+    def _pace(self, work_s: float, speed: float, warm: bool) -> float:
+        """A pause never saves energy, so only the guard asks for one."""
+        pause_s = work_s * (1 / speed - 1) if warm else 0.0
+        with self._lock:
+            self.speed = speed
+            long = warm and work_s > LONGEST_PACED_STEP_S
+            self._guard.cycle_s = work_s + pause_s if long else 0.0
+        window = self.windows.open
+        window.time_s += work_s + pause_s
+        window.lost_s += pause_s
+        window.limited |= speed < 1
+        if window.time_s >= WINDOW_S:
+            self.windows.close()
+        return pause_s
+
+    def _save(self, saver: EnergySaver, shares: Sequence[Share], rank: int, warm: bool) -> None:
+        time_s, workloads = max(share.time_s for share in shares), saver.workloads
+        if not warm:
+            saver.wait(time_s)
+            return
+        # A setting reaches a queued step too late. Beside a long step, the wait is nothing.
+        self.needs_idle_device = time_s > LONGEST_QUEUED_STEP_S
+        saver.step(
+            time_s,
+            np.array([share.joules for share in shares]),
+            sum(share.metered_s for share in shares) / len(shares),
+            min(share.highest_speed for share in shares),
+            overdue=any(share.overdue for share in shares),
+            lag_s=0.0 if self.needs_idle_device else time_s,
+        )
+        if saver.workloads != workloads:
+            self.throttler.savings.start_other_work()
+        with self._lock:
+            self._decided, self._overdue = saver.speed_of(rank), False
+            now_s = self.latest.time_s if self.latest else 0.0
+            self._due_s = now_s + 0.1 + saver.overdue_s() if saver.rung else math.inf
+
+    def _ladder(self) -> list[float]:
+        return [*(self._actuator.speeds if self._actuator else ()), 0.0]
+
+    def _try(self, act: Callable[[Actuator], None]) -> None:
+        try:
+            if self._actuator is not None and not self._failure:
+                act(self._actuator)
+        except ControlError as error:
+            self.fail(str(error))
+
+    def _stop_acting(self, rank: int) -> None:
+        with self._lock:
+            self.acts, self.needs_idle_device, self.speed, self._saver = False, False, 1.0, None
+        reason = self._failure or f"that of rank {rank} cannot"
+        log.warning(
+            "throttle.actuator=%s cannot control the GPU, so training goes on without it: %s.",
+            *(self.cfg.actuator, reason),
+        )
+        self.close()
