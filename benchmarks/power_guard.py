@@ -32,13 +32,13 @@ Trial = Generator[None, Step, None]
 
 @dataclasses.dataclass(frozen=True)
 class Lengths:
-    pairs: int = 12  # of turns with and without telemetry
+    pairs: int = 10  # of turns with and without telemetry
     turn_steps: int = 6
     warm_up_s: float = 10.0
-    guard_s: float = 60.0
+    guard_s: float = 50.0
     settle_s: float = 2.0
-    fixed_s: float = 12.0
-    bisections: int = 5
+    fixed_s: float = 10.5
+    bisections: int = 4
 
 
 class _FinishedError(Exception):
@@ -89,7 +89,7 @@ class Trials(Callback):
         guard = self._monitor(ThrottleConfig(power_limit_w=self.limit_w, actuator="pace"))
         yield from self._trial("guard", guard, self.lengths.warm_up_s, self.lengths.guard_s)
         self.figures["guard"]["report"] = guard.on_train_end()
-        low, high = 0.55, 0.87
+        low, high = 0.6, 0.8
         for _ in range(self.lengths.bisections):
             name, fixed = f"pace {(pace := (low + high) / 2):.3f}", FixedPace(pace)
             yield from self._trial(name, fixed, self.lengths.settle_s, self.lengths.fixed_s)
@@ -151,7 +151,10 @@ def measure(shapes: Shapes, limit_w: float, lengths: Lengths, folder: Path) -> F
     write_model(shapes, "dense", folder)
     job = steps.job_of(steps.Ours(), "dense", shapes, folder, steps=10**6)
     trials = Trials(limit_w, lengths, folder)
-    with mock.patch("megaplug.app.train.PowerMonitor", lambda *_: trials), suppress(_FinishedError):
+    with (
+        mock.patch("megaplug.app.train.PowerMonitor", return_value=trials),
+        suppress(_FinishedError),
+    ):
         steps.run_trainer(job, folder, lambda _: None)
     return trials.figures
 

@@ -1,6 +1,5 @@
 """Fits the power predictor to recorded traces, and scores it against repeating the last reading."""
 
-import math
 import random
 from collections.abc import Sequence
 
@@ -13,9 +12,9 @@ from megaplug.energy.predictor import PowerPredictor
 from megaplug.energy.simulator.phases import random_trace
 from megaplug.errors import DataError
 
-STEPS, BATCH = 8000, 32
+STEPS, BATCH = 12_000, 32
 SHORTEST_TRACE = ThrottleConfig().history_steps + LONGEST_HORIZON
-READINGS_FOR_HALF, SIMULATED_READINGS = 40_000, 400
+READINGS_FOR_HALF, SIMULATED_READINGS = 300_000, 400
 
 
 def fit(traces: Sequence[Tensor], steps: int = STEPS, seed: int = 0) -> PowerPredictor:
@@ -26,7 +25,7 @@ def fit(traces: Sequence[Tensor], steps: int = STEPS, seed: int = 0) -> PowerPre
     """
     cfg = ThrottleConfig(horizon_steps=LONGEST_HORIZON)
     windows = torch.cat([_windows(trace, cfg) for trace in traces])
-    recorded = math.ceil(BATCH * len(windows) / (len(windows) + READINGS_FOR_HALF))
+    share = len(windows) / (len(windows) + READINGS_FOR_HALF)
     draw = random.Random(seed)
     made = torch.stack([random_trace(SIMULATED_READINGS, draw) for _ in range(steps)])
     simulated = made.unfold(1, windows.shape[1], 1).transpose(2, 3)
@@ -37,6 +36,7 @@ def fit(traces: Sequence[Tensor], steps: int = STEPS, seed: int = 0) -> PowerPre
     # The first second is what the throttler acts on by default.
     emphasis = torch.where(torch.arange(cfg.horizon_steps) < 10, 1.0, 0.1)
     for _ in range(steps):
+        recorded = int((torch.rand(BATCH) < share).sum())
         some = [torch.randint(size, (BATCH - recorded,)) for size in simulated.shape[:2]]
         real = _other_loads(windows[torch.randint(len(windows), (recorded,))])
         batch = torch.cat([real, simulated[some[0], some[1]]])

@@ -21,14 +21,19 @@ from megaplug.energy.workload import SPELL_S, Workload
 SETTLE_S = 0.4  # the wait for the poller, the setter's call, and the clock's own delay
 REFERENCE_S, REFERENCE_STEPS = 4.0, 4
 CATCH_UP = 1.3  # times the even rate, to spend what a window has left over
-# Full speed is measured again after so many times its cost: while in doubt, and otherwise.
-PROBE_IN_DOUBT, PROBE = 10, 60
+# Full speed is measured again after so many times its cost. While the doubt matters it is sooner,
+# but later each time, as each tells less.
+PROBE, FIRST_PROBE, LATER_PROBE = 70, 8, 2
+UNPROVEN = 0.3  # or at once, when this share of a window's allowance hangs on it
 WAITING_RATIO, LONGEST_LEAD = 1.1, 1.5
 FREE = 0.003
 
 
 class EnergySaver:
     """Every rank has one, and gives it the same figures, so they all decide alike."""
+
+    _reference_steps: int  # those that it has learned from, of this work
+    _since_probe_s: float  # infinite while full speed is being measured
 
     def __init__(self, speeds: list[float], windows: Windows, ranks: int) -> None:
         self.rung = 0
@@ -84,17 +89,16 @@ class EnergySaver:
             self._wanted = 0
         elif self._since_probe_s == math.inf or self._is_probe_due():
             self._wanted, self._since_probe_s = 0, math.inf
-        elif learned or not self._is_safe(self._wanted):
+        elif learned or not self._windows.open.time_s or not self._is_safe(self._wanted):
             self._wanted = self._choose()
         self.limited = floor > self._wanted
         self._move(max(self._wanted, floor), lag_s)
 
     def _start_over(self) -> None:
         self._work = Workload(self._speeds, self._noise)
-        self._wanted = self._surprises = self._reference_steps = 0
+        self._wanted = self._surprises = self._reference_steps = self._probes = 0
         self._reference_s: float = 0.0
-        self._since_probe_s: float = 0.0  # infinite while full speed is being measured
-        self._lag_s = 0.0
+        self._since_probe_s = self._lag_s = 0.0
         self._reference_j, self._behind = np.zeros(self._ranks), np.ones(self._ranks)
         self._leads_checked = False
         self.workloads += 1
@@ -127,10 +131,11 @@ class EnergySaver:
             return False
         if not self._noise.update():
             return False
-        if not work.learn_spell(self.rung):
+        if not work.learn_spell(self.rung, confirms=self._wanted == 0):
             self._be_surprised(2 * (SPELL_S + time_s), self.rung)
             return False
         if self._wanted == 0:
+            self._probes += self._since_probe_s == math.inf
             self._since_probe_s = 0.0
         else:
             self._surprises = 0
@@ -138,7 +143,7 @@ class EnergySaver:
         return True
 
     def _be_surprised(self, seconds: float, rung: int) -> None:
-        self._most_lost_s += seconds * (1 - self._speeds[rung] - self._work.most_lost[rung])
+        self._most_lost_s += seconds * (1 - self._speeds[rung] - self._work.proven_lost[rung])
         self._surprises += 1
         self._wanted, self._since_probe_s = 0, math.inf
         self._work.drop_spell()
@@ -168,7 +173,7 @@ class EnergySaver:
         """This window's, likely and at most."""
         return (
             self._lost_s + float((self._spent_s * self._work.likely_lost).sum()),
-            self._most_lost_s + float((self._spent_s * self._work.most_lost).sum()),
+            self._most_lost_s + float((self._spent_s * self._work.proven_lost).sum()),
         )
 
     def _account(self, time_s: float) -> None:
@@ -205,11 +210,18 @@ class EnergySaver:
         work, rung = self._work, self._wanted
         if rung == 0:
             return False
+        if self._unproven_s() > UNPROVEN * self._windows.allowance_s(0):
+            return True
         step_s = work.step_s(0)
         cost_s = max(SETTLE_S + self._lag_s, step_s) + max(SPELL_S, step_s)
         doubt, share = work.most_lost[rung] - work.likely_lost[rung], self._windows.share
         matters = doubt > 0.04 * share and work.most_lost[rung] > 0.8 * share
-        return self._since_probe_s > (PROBE_IN_DOUBT if matters else PROBE) * cost_s
+        sooner = FIRST_PROBE + LATER_PROBE * self._probes if matters else PROBE
+        return self._since_probe_s > min(sooner, PROBE) * cost_s
+
+    def _unproven_s(self) -> float:
+        """The part of what this window owes that measuring full speed should give back."""
+        return float((self._spent_s * (self._work.proven_lost - self._work.most_lost)).sum())
 
     def _choose(self) -> int:
         work, windows, cfg = self._work, self._windows, self._windows.cfg
@@ -217,7 +229,10 @@ class EnergySaver:
         if not windows.may_break():
             ahead_s = max(WINDOW_S - windows.open.time_s, work.step_s(self.rung))
             left_s = windows.allowance_s(windows.open.time_s + ahead_s) - self._owed_s
-            allowed &= work.most_lost <= min(left_s / ahead_s, CATCH_UP * windows.share)
+            left_s += self._unproven_s()
+            reserve_s = (1 - self._speeds - work.most_lost) * min(self._exposure_s(), ahead_s)
+            spread = np.minimum((left_s - reserve_s) / ahead_s, CATCH_UP * windows.share)
+            allowed &= work.most_lost <= spread
         reached = work.watts <= self._ranks * cfg.energy_target_pct * cfg.power_limit_w
         if reached.any():  # from there on, only what costs no speed
             allowed &= work.least_lost <= work.likely_lost[reached.argmax()] + FREE

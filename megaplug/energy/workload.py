@@ -21,6 +21,7 @@ class Workload:
         self._steps: list[float] = []  # the spell so far, in log seconds
         self._time_s = self._joules = self._metered_s = self._since_s = 0.0
         self.spells = 0
+        self.proven_lost = 1 - speeds
         self._summarise()
 
     def step_s(self, rung: int) -> float:
@@ -54,8 +55,12 @@ class Workload:
         self._steps = []
         self._time_s = self._joules = self._metered_s = 0.0
 
-    def learn_spell(self, rung: int) -> bool:
-        """False if its time or its power is a surprise."""
+    def learn_spell(self, rung: int, confirms: bool) -> bool:
+        """False if its time or its power is a surprise.
+
+        A new rung may look cheap only because lighter work has begun just then. So `proven_lost`
+        falls only with a spell at full speed, which `confirms` that the work is the same.
+        """
         count, variance = len(self._steps), self._noise.spread**2
         steps_since = self._since_s * count / self._time_s
         drift = variance * steps_since / 400 + 1e-9 * self._since_s
@@ -67,6 +72,8 @@ class Workload:
         self.spells, self._since_s = self.spells + 1, 0.0
         self.drop_spell()
         self._summarise()
+        earlier = 0 if confirms and expected else self.proven_lost
+        self.proven_lost = np.maximum(self.most_lost, earlier)
         return expected
 
     def _tolerance(self, rung: int) -> float:

@@ -50,7 +50,7 @@ class MockNvml:
             state["calls"].append([uuid, setting])
 
     def install(self, patch=setattr):
-        """CUDA_VISIBLE_DEVICES then picks among the mock GPUs, and any device stands for the first."""
+        """CUDA_VISIBLE_DEVICES then picks among the mock GPUs. The CPU stands for the first."""
         functions = {
             "Init": lambda: None,
             "Shutdown": lambda: None,

@@ -15,7 +15,7 @@ from megaplug.energy.simulator.boards import BOARDS, modelled
 from megaplug.energy.simulator.runs import Controlled, Phase, best_clock, gpus_for, run
 
 A100, H100 = BOARDS["a100"], BOARDS["h100"]
-MEMORY_BOUND = modelled(A100.curve.clocks_mhz, 1370, 330, bound=0.08)
+MEMORY_BOUND = modelled(A100.curve.clocks_mhz, 1380, 330, bound=0.005)
 
 
 @dataclasses.dataclass
@@ -94,6 +94,12 @@ def test_it_finds_its_level_again_and_measures_each_work_against_its_own_baselin
     assert second < 0.8 < 0.9 < first < 1
     assert third == pytest.approx(first, abs=0.015)
     assert ran.report["energy_saved_pct"] == pytest.approx(ran.outcome.saved_pct, abs=1.5)
+
+
+@pytest.mark.parametrize("change_s", [5.5, 6, 6.5, 7])
+def test_lighter_work_that_begins_as_the_clock_falls_is_not_taken_for_a_cheap_clock(change_s):
+    phases = [Phase(change_s, A100.curve, 0.3), Phase(180, A100.curve, 0.25)]
+    assert max(control(phases, max_slowdown_pct=25).outcome.windows_pct()) <= 25
 
 
 def test_one_slow_step_costs_no_learning():

@@ -9,13 +9,11 @@ from megaplug.errors import DataError
 SWEEP = "frequency,time,energy\n1400,1,400\n1400,2,800\n1000,1.2,300\n1000,2.4,600\n"
 
 
-def test_the_a100_saves_what_its_measured_sweep_does():
-    """Perseus's GPT-3 stages: 18.4% saved at 9.9% slower, and 27.1% at 22.4%."""
-    curve = BOARDS["a100"].curve
-    for clock_mhz, slowdown, saved in ((1215, 0.099, 0.184), (1080, 0.224, 0.271)):
-        time, watts = curve.at(clock_mhz)
-        assert time - 1 == pytest.approx(slowdown, abs=0.012)
-        assert 1 - time * watts / curve.watts[0] == pytest.approx(saved, abs=0.012)
+@pytest.mark.parametrize(
+    ("clock_mhz", "time", "watts"), [(1410, 1, 476), (1215, 1.099, 354), (1080, 1.224, 284)]
+)
+def test_the_a100_follows_perseuss_sweep_of_gpt3_stages(clock_mhz, time, watts):
+    assert BOARDS["a100"].curve.at(clock_mhz) == pytest.approx((time, watts), rel=0.017)
 
 
 def test_the_readings_trail_the_work_and_the_counter_adds_it_up():

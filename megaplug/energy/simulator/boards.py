@@ -1,7 +1,7 @@
 """What a simulated GPU is made of: a curve of time and power against clock, limits and heat.
 
-The A100's curve is fitted to Perseus's sweep of GPT-3 stages (Chung et al., SOSP 2024), within 1%
-in time and 1.6% in power. No sweep of an H100 is public. Its curve is the A100's, stretched to the
+The A100's curve is fitted to Perseus's sweep of GPT-3 stages (Chung et al., SOSP 2024), within 0.7%
+in time and 1.7% in power. No sweep of an H100 is public. Its curve is the A100's, stretched to the
 clock and the power that `traces/` show under load, and so is an extrapolation. The constants of
 heat are fitted to `traces/h100_mixed.csv`, within 1.1 degrees.
 """
@@ -41,19 +41,20 @@ class Board:
     sink: tuple[float, float] = (20.4, 12.0)
 
 
-def modelled(clocks_mhz: Array, reach_mhz: float, peak_w: float, bound: float = 0.855) -> Curve:
-    """Time is a + b / f, and power is static + c f V(f)^2, with the voltage flat below a knee.
+def modelled(clocks_mhz: Array, reach_mhz: float, peak_w: float, bound: float = 0.62) -> Curve:
+    """Time is a soft maximum of a fixed part and one that goes as 1 / f, whose weight is `bound`.
 
-    Under load the board stays at `reach_mhz` or below. The share `bound` of the time follows it.
+    Power is static + c f V(f)^2, with the voltage flat below a knee. Under load the board stays at
+    `reach_mhz` or below.
     """
     speed = np.minimum(clocks_mhz / reach_mhz, 1)
-    voltage = 1 + 0.98 * np.maximum(speed - 0.803, 0)
-    watts = 51.7 + 295.5 * speed * voltage**2
-    return Curve(clocks_mhz, 1 + bound * (1 / speed - 1), watts * peak_w / watts[0])
+    dynamic = speed * (1 + 0.92 * np.maximum(speed - 0.795, 0)) ** 2
+    times = (1 - bound + bound / speed**9) ** (1 / 9)
+    return Curve(clocks_mhz, times, peak_w * (0.1 + 0.9 * dynamic / dynamic[0]))
 
 
 BOARDS = {
-    "a100": Board(modelled(np.arange(1410, 200, -15.0), 1370, 472), 80, (100, 500)),
+    "a100": Board(modelled(np.arange(1410, 200, -15.0), 1380, 476), 80, (100, 500)),
     "h100": Board(modelled(np.arange(1980, 340, -15.0), 1700, 690), 125, (200, 700)),
 }
 

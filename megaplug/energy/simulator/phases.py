@@ -28,6 +28,7 @@ def random_trace(readings: int, draw: random.Random) -> Tensor:
     sensors, due_s = Sensors(board, draw), 0.0
     rows: list[tuple[float, float | None, float]] = []
     late, shown = draw.random() < 0.2, sensors.read()  # the driver's average may trail a tick
+    flicker_c = draw.uniform(0, 1.5)  # the die cools in the gaps between kernels
     stalling, stalled = draw.choice((0, 0.02, 0.06)), 0  # a late poller leaves stale readings
     for seconds, load in _parts(draw):
         end_s, watts = sensors.time_s + seconds, idle_w + (peak_w - idle_w) * load
@@ -35,7 +36,8 @@ def random_trace(readings: int, draw: random.Random) -> Tensor:
         while due_s < end_s:
             sensors.spend(due_s - sensors.time_s, watts, busy)
             before, shown = shown, sensors.read()
-            row = (before if late else shown).power_w, shown.util_pct, shown.temp_c
+            temp_c = shown.temp_c - round(draw.expovariate(1) * flicker_c * load)
+            row = (before if late else shown).power_w, shown.util_pct, temp_c
             rows.append(rows[-1] if stalled else row)
             if stalled:
                 stalled -= 1

@@ -104,6 +104,7 @@ def run(
 ) -> Outcome:
     draw, outcome, first = random.Random(seed), Outcome(), gpus[0]
     end_s = ended_s = first.time_s
+    before_j = sum(gpu.joules for gpu in gpus)
     for phase in phases:
         end_s += phase.seconds
         full_s, full_j = phase.cost(first.board)
@@ -119,7 +120,7 @@ def run(
                 gpu.rest(pause_s)
             outcome.steps_s.append((first.time_s - began_s, size * full_s))
             outcome.full_joules += size * full_j
-    outcome.joules = sum(gpu.joules for gpu in gpus)
+    outcome.joules = sum(gpu.joules for gpu in gpus) - before_j
     return outcome
 
 
