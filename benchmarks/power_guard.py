@@ -19,10 +19,11 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import step as steps
-from benchmarks.shapes import Shapes, write_model, write_text
+from benchmarks.shapes import DENSE, Shapes, write_model, write_text
 from benchmarks.timing import Figures, device
 from megaplug import ThrottleConfig
-from megaplug.energy.telemetry import Poller, Reading, open_sensor
+from megaplug.config.throttle import FEWEST_READINGS
+from megaplug.energy.telemetry import PERIOD_S, Poller, Reading, open_sensor
 from megaplug.training.callbacks import Callback, Metrics, Step
 from megaplug.training.callbacks.power import PowerMonitor
 
@@ -33,7 +34,7 @@ Trial = Generator[None, Step, None]
 @dataclasses.dataclass(frozen=True)
 class Lengths:
     pairs: int = 10  # of turns with and without telemetry
-    turn_steps: int = 6
+    turn_steps: int = 5
     warm_up_s: float = 10.0
     guard_s: float = 50.0
     settle_s: float = 2.0
@@ -110,10 +111,12 @@ class Trials(Callback):
             means = {}
             for on in (pair % 2 == 0, pair % 2 == 1):
                 self._hand_to(self._monitor(ThrottleConfig()) if on else Callback())
-                times_s = []
-                for _ in range(3 + self.lengths.turn_steps):  # forecasts start within those three
+                times_s, forecasts_s = [], time.perf_counter() + FEWEST_READINGS * PERIOD_S
+                while on and time.perf_counter() < forecasts_s:
+                    yield
+                for _ in range(2 + self.lengths.turn_steps):  # the handover falls in those two
                     times_s.append((yield).time_s)
-                means[on] = statistics.mean(times_s[3:])
+                means[on] = statistics.mean(times_s[2:])
             ratios.append(100 * (means[True] / means[False] - 1))
         self.figures["telemetry"] = {
             "step_s": means[False],
@@ -146,10 +149,13 @@ class Trials(Callback):
         print(name, self.figures[name], flush=True)
 
 
-def measure(shapes: Shapes, limit_w: float, lengths: Lengths, folder: Path) -> Figures:
+def measure(
+    shapes: Shapes, limit_w: float, lengths: Lengths, folder: Path, compile: bool = True
+) -> Figures:
+    """Without a limit, only what telemetry costs."""
     write_text(shapes, folder)
     write_model(shapes, "dense", folder)
-    job = steps.job_of(steps.Ours(), "dense", shapes, folder, steps=10**6)
+    job = steps.job_of(steps.Ours({"train.compile": compile}), "dense", shapes, folder, steps=10**6)
     trials = Trials(limit_w, lengths, folder)
     with (
         mock.patch("megaplug.app.train.PowerMonitor", return_value=trials),
@@ -159,9 +165,20 @@ def measure(shapes: Shapes, limit_w: float, lengths: Lengths, folder: Path) -> F
     return trials.figures
 
 
+def measure_host_bound(folder: Path) -> Figures:
+    """The worst case for telemetry: a small model, not compiled, whose steps wait for Python."""
+    small = DENSE | {"vocab_size": 8192, "hidden_size": 512, "intermediate_size": 1024}
+    shapes = Shapes({"dense": small}, rows=4, seq_len=256)
+    return measure(shapes, 0, Lengths(pairs=16, turn_steps=10), folder, compile=False)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.power_guard", description=__doc__)
     parser.add_argument("--power-limit-w", type=float, default=550)
+    parser.add_argument("--host-bound", action="store_true", help=measure_host_bound.__doc__)
     with tempfile.TemporaryDirectory(prefix="megaplug-benchmarks-") as name:
-        figures = measure(Shapes(), parser.parse_args().power_limit_w, Lengths(), Path(name))
+        if (options := parser.parse_args()).host_bound:
+            figures = measure_host_bound(Path(name))
+        else:
+            figures = measure(Shapes(), options.power_limit_w, Lengths(), Path(name))
     print(json.dumps(figures, indent=1))

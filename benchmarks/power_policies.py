@@ -7,6 +7,8 @@ PROFILE_S = 5.0
 
 
 class NoControl:
+    queues_ahead = False  # so each sees a step as it ends, at no cost
+
     def __init__(self, gpu: SimulatedGpu, budget_pct: float) -> None:
         self.gpu, self.budget_pct, self.clocks = gpu, budget_pct, gpu.clocks_mhz()
 
@@ -62,16 +64,24 @@ class _Profiling(NoControl):
 class Reactive(_Profiling):
     """One clock down while steps are within the budget, and one up while they are not."""
 
+    margin_pct = 0.0
+
     def begin(self, phase: Phase) -> None:
         super().begin(phase)
         self._rung, self._longest_s = 0, 0.0
         self._lock(self.clocks[0])
 
     def _measured(self, step_s: float, joules: float) -> None:
-        self._longest_s = self._longest_s or step_s * (1 + self.budget_pct / 100)
+        self._longest_s = self._longest_s or step_s * (
+            1 + (self.budget_pct - self.margin_pct) / 100
+        )
         self._rung += 1 if step_s <= self._longest_s else -1
         self._rung = min(max(self._rung, 0), len(self.clocks) - 1)
         self._lock(self.clocks[self._rung])
+
+
+class CarefulReactive(Reactive):
+    margin_pct = 1.0
 
 
 class LimitSweep(_Profiling):

@@ -28,6 +28,7 @@ PEERS = {
     "no control": peers.NoControl,
     BEST: peers.BestFixed,
     "reactive": peers.Reactive,
+    "reactive, a point under the budget": peers.CarefulReactive,
     "Zeus-style sweep": peers.LimitSweep,
     "throttLL'eM-style": peers.LowestClock,
 }

@@ -129,8 +129,11 @@ def repair_all(say: Any) -> bool:
         except records.InUseError:
             say(f"{uuid} is left alone: a live run controls it.")
         except (ControlError, TelemetryError) as error:
-            say(f"{uuid} is not restored: {error}.")
-            whole = False
+            if isinstance(error, TelemetryError) and records.is_of_another_machine(uuid):
+                say(f"{uuid} is left alone: it is another machine's.")
+            else:
+                say(f"{uuid} is not restored: {error}.")
+                whole = False
     return whole
 
 

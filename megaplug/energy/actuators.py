@@ -5,11 +5,12 @@ A rung's speed is a floor: no work takes longer there than its full-speed time o
 
 import abc
 import logging
+import math
 import threading
 from typing import Any
 
 from megaplug.energy.gpu import Gpu, RefusedError
-from megaplug.energy.records import Record, undo
+from megaplug.energy.records import Record, is_same_limit, undo
 from megaplug.errors import ControlError
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class Actuator(abc.ABC):
             self._change = self._record = self._rung = None
             try:
                 if change is not None:
-                    undo(self._gpu, change)
+                    log.info("The GPU is released: %s.", undo(self._gpu, change))
                     if record is not None:
                         record.clear()
             except ControlError as error:
@@ -117,9 +118,9 @@ class PowerLimit(Actuator):
         top_w, lowest_w = gpu.power_limit_w(), gpu.lowest_power_limit_w()
         idle_w, self._limits_w, speeds = 0.7 * lowest_w, [top_w], [1.0]
         while (speed := speeds[-1] / self.RATIO) >= self.LOWEST_SPEED:
-            if (watts := round(idle_w + (top_w - idle_w) * speed, 3)) < lowest_w:
+            if (watts := math.ceil(idle_w + (top_w - idle_w) * speed)) < lowest_w:
                 break
-            self._limits_w.append(watts)
+            self._limits_w.append(min(watts, top_w))
             speeds.append(speed)
         super().__init__(gpu, speeds)
 
@@ -128,7 +129,7 @@ class PowerLimit(Actuator):
 
     def _apply(self, rung: int) -> None:
         ours_w, wanted_w = self._limits_w[self._rung or 0], self._limits_w[rung]
-        if (now_w := self._gpu.power_limit_w()) != ours_w:
+        if not is_same_limit(now_w := self._gpu.power_limit_w(), ours_w):
             raise ControlError(f"someone else has set its power limit, to {now_w:g} W")
         self._announce({"limit_before_w": self._limits_w[0], "limits_set_w": [ours_w, wanted_w]})
         self._gpu.set_power_limit_w(wanted_w)

@@ -27,7 +27,9 @@ from megaplug.errors import ControlError
 log = logging.getLogger(__name__)
 
 LONGEST_PACED_STEP_S = 0.6  # in a longer one the one-second average rises whatever the pauses
-LONGEST_QUEUED_STEP_S = 1.0
+# A setting reaches a queued step too late. So after a step over the second length none is queued
+# ahead, where the wait is nothing beside it, until one is under the first.
+QUEUED_STEP_S = 0.6, 1.0
 
 
 class Share(NamedTuple):
@@ -60,12 +62,12 @@ class Controller:
         self._counted: Reading | None = None
         self._failure: str | None = None
         self._decided, self._lowest, self._due_s = 1.0, 1.0, math.inf
-        self._warm = self._overdue = self._acted = False
+        self._warm = self._overdue = self._acted = self._has_saver = self._told = False
 
     def drive(self, actuator: Actuator, speeds: list[float], ranks: int) -> None:
         """For `clocks` and `power_limit`. Every rank gives the same `speeds`."""
         self._actuator, self._saver = actuator, EnergySaver(speeds, self.windows, ranks)
-        self._guard = Guard(self.cfg, actuator.exponent, speeds[-1])
+        self._guard, self._has_saver = Guard(self.cfg, actuator.exponent, speeds[-1]), True
 
     def start(self, reading: Reading | None) -> None:
         """The first step's energy counts from this reading, unless an earlier one has come."""
@@ -76,7 +78,9 @@ class Controller:
         self._failure = self._failure or reason
 
     def on_reading(self, reading: Reading) -> None:
-        self.latest, self._counted = reading, self._counted or reading
+        self.latest = reading
+        if self._counted is None:
+            self._counted = reading
         if reading.util_pct is None:
             return
         if self.forecasts is not None:
@@ -125,28 +129,37 @@ class Controller:
         if self.acts and any(share.failed for share in shares):
             self._stop_acting([bool(share.failed) for share in shares].index(True))
         slowed = self.speed < 1 if self._saver is None else not self._saver.is_at_full_speed()
-        joules, time_s = sum(s.joules for s in shares), max(s.time_s for s in shares)
-        pause_s, highest = 0.0, min(share.highest_speed for share in shares)
+        pause_s, highest, comparable = 0.0, min(share.highest_speed for share in shares), False
         if self.acts and self._saver is None:
             pause_s = self._pace(max(share.work_s for share in shares), highest, warm)
+            comparable = slowed or highest < 1 or self._is_near_a_limit()
         elif self.acts and self._saver is not None:
             slowed |= highest < 1
             self._save(self._saver, shares, rank, warm)
+            comparable = self._saver.was_usual
         self._acted |= self.acts
-        if warm and tokens and not math.isnan(joules):
-            self.throttler.savings.add(joules, tokens, slowed, time_s)
+        if warm:
+            self._book(shares, tokens, slowed, comparable)
         return pause_s
 
     def report(self) -> dict[str, float]:
         report = self.throttler.report() | (self.forecasts.report() if self.forecasts else {})
+        if not self._has_saver and report.get("energy_saved_pct", 0) > 0:
+            del report["energy_saved_pct"]  # a pause saves nothing, so the work has changed
         return report | (self.windows.report() if self._acted else {})
 
     def state(self) -> dict[str, Any]:
         """The account. What the saver has learned is of one start's GPUs, so it is not kept."""
-        return {"throttler": self.throttler.state(), "pacer": self._acted and self.windows.state()}
+        return {
+            "throttler": self.throttler.state(),
+            "pacer": self._acted and self.windows.state(),
+            "has_saver": self._has_saver,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.throttler.restore(state["throttler"])
+        self.throttler.savings.start_other_work()  # the ranks or the GPUs may be others
+        self._has_saver |= state.get("has_saver", False)
         if state["pacer"]:
             self._acted = True
             self.windows.restore(state["pacer"])
@@ -154,6 +167,25 @@ class Controller:
     def close(self) -> None:
         if self._actuator is not None:
             self._actuator.release()
+
+    def _book(self, shares: Sequence[Share], tokens: int, slowed: bool, comparable: bool) -> None:
+        """With a step queued ahead the joules are not those of this step's own time, so they are
+        set against its rate of tokens."""
+        joules, time_s = sum(s.joules for s in shares), max(s.time_s for s in shares)
+        metered_s = sum(share.metered_s for share in shares) / len(shares)
+        if math.isnan(joules):
+            return
+        if comparable and tokens and metered_s < 1.5 * time_s + 0.3:  # or the next has stalled
+            self.throttler.savings.add(joules, tokens * metered_s / time_s, slowed, metered_s)
+        else:
+            self.throttler.savings.add_unchanged(joules)
+
+    def _is_near_a_limit(self) -> bool:
+        """Work that is far from both is not the work that is paced, and no baseline for it."""
+        now, cfg = self.latest, self.cfg
+        return now is not None and (
+            now.power_w > 0.9 * cfg.power_limit_w or now.temp_c > cfg.temp_limit_c - 10
+        )
 
     def _pace(self, work_s: float, speed: float, warm: bool) -> float:
         """A pause never saves energy, so only the guard asks for one."""
@@ -175,21 +207,29 @@ class Controller:
         if not warm:
             saver.wait(time_s)
             return
-        # A setting reaches a queued step too late. Beside a long step, the wait is nothing.
-        self.needs_idle_device = time_s > LONGEST_QUEUED_STEP_S
+        was_idle = self.needs_idle_device
+        self.needs_idle_device = time_s > QUEUED_STEP_S[0 if was_idle else 1]
         saver.step(
             time_s,
             np.array([share.joules for share in shares]),
             sum(share.metered_s for share in shares) / len(shares),
             min(share.highest_speed for share in shares),
             overdue=any(share.overdue for share in shares),
-            lag_s=0.0 if self.needs_idle_device else time_s,
+            lag_s=0.0 if was_idle and self.needs_idle_device else saver.usual_s(time_s),
         )
+        if saver.is_under_target() and not self._told:
+            self._told = True
+            log.info(
+                "The GPU draws under %.0f W, so the saver gives up no speed. To save more, lower "
+                "throttle.energy_target_pct.",
+                self.cfg.energy_target_pct * self.cfg.power_limit_w,
+            )
         if saver.workloads != workloads:
             self.throttler.savings.start_other_work()
         with self._lock:
             self._decided, self._overdue = saver.speed_of(rank), False
             now_s = self.latest.time_s if self.latest else 0.0
+            now_s += time_s if was_idle and not self.needs_idle_device else 0  # it is read later
             self._due_s = now_s + 0.1 + saver.overdue_s() if saver.rung else math.inf
 
     def _ladder(self) -> list[float]:

@@ -89,12 +89,25 @@ class Record:
             ) from None
 
 
+def is_same_limit(read_w: float, set_w: float) -> bool:
+    """A driver may round."""
+    return abs(read_w - set_w) < 1
+
+
+def is_of_another_machine(uuid: str) -> bool:
+    """For a GPU that is not here. Nodes may share a home folder."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        return bool(json.loads((folder() / f"{uuid}.json").read_bytes())["boot"] != _boot())
+    return False
+
+
 def undo(gpu: Gpu, change: dict[str, Any]) -> str:
     """Returns what it did."""
     if change.get("clocks_locked"):
         gpu.unlock_clocks()
         return "its clocks are unlocked again"
-    if (now_w := gpu.power_limit_w()) not in change["limits_set_w"]:
+    now_w = gpu.power_limit_w()
+    if not any(is_same_limit(now_w, ours_w) for ours_w in change["limits_set_w"]):
         return f"its power limit stays at {now_w:g} W, where someone else has set it since"
     gpu.set_power_limit_w(change["limit_before_w"])
     return f"its power limit is {change['limit_before_w']:g} W again"

@@ -19,7 +19,7 @@ from megaplug.energy.windows import WINDOW_S, Windows
 from megaplug.energy.workload import SPELL_S, Workload
 
 SETTLE_S = 0.4  # the wait for the poller, the setter's call, and the clock's own delay
-REFERENCE_S, REFERENCE_STEPS = 4.0, 4
+REFERENCE_S, REFERENCE_STEPS = 5.0, 4
 CATCH_UP = 1.3  # times the even rate, to spend what a window has left over
 # Full speed is measured again after so many times its cost. While the doubt matters it is sooner,
 # but later each time, as each tells less.
@@ -38,6 +38,7 @@ class EnergySaver:
     def __init__(self, speeds: list[float], windows: Windows, ranks: int) -> None:
         self.rung = 0
         self.limited = False  # whether the guard holds it below the rung that it wants
+        self.was_usual = False  # whether the last step was like the others that it knows
         self.workloads = 0
         self._speeds, self._windows, self._ranks = np.array(speeds), windows, ranks
         self._noise, self._unsettled_s, self._came_from = Noise(), 0.0, 0
@@ -56,6 +57,14 @@ class EnergySaver:
         if not self._work.spells:
             return math.inf
         return 1.1 * self._work.longest_step_s(max(self.rung, self._came_from)) + 0.1
+
+    def usual_s(self, time_s: float) -> float:
+        """A step's time, unless it has stalled."""
+        return min(time_s, self.overdue_s())
+
+    def is_under_target(self) -> bool:
+        """At full speed already."""
+        return self._work.spells > 1 and self._work.watts[0] <= self._target_w()
 
     def is_at_full_speed(self) -> bool:
         return self.rung == 0 and self._unsettled_s <= 0
@@ -117,7 +126,9 @@ class EnergySaver:
         if settled and self._previous is not None:
             self._noise.add(math.log(time_s / self._previous))
         self._previous = time_s if settled else None
-        if overdue or not work.expects(time_s, *rungs):
+        expected = not overdue and work.expects(time_s, *rungs)
+        self.was_usual = expected and work.spells > 0
+        if not expected:
             self._be_surprised(exposed_s, max(rungs))
             return False
         if not settled:
@@ -219,12 +230,16 @@ class EnergySaver:
         sooner = FIRST_PROBE + LATER_PROBE * self._probes if matters else PROBE
         return self._since_probe_s > min(sooner, PROBE) * cost_s
 
+    def _target_w(self) -> float:
+        cfg = self._windows.cfg
+        return self._ranks * cfg.energy_target_pct * cfg.power_limit_w
+
     def _unproven_s(self) -> float:
         """The part of what this window owes that measuring full speed should give back."""
         return float((self._spent_s * (self._work.proven_lost - self._work.most_lost)).sum())
 
     def _choose(self) -> int:
-        work, windows, cfg = self._work, self._windows, self._windows.cfg
+        work, windows = self._work, self._windows
         allowed = 1 - self._speeds <= self._affordable()
         if not windows.may_break():
             ahead_s = max(WINDOW_S - windows.open.time_s, work.step_s(self.rung))
@@ -233,7 +248,7 @@ class EnergySaver:
             reserve_s = (1 - self._speeds - work.most_lost) * min(self._exposure_s(), ahead_s)
             spread = np.minimum((left_s - reserve_s) / ahead_s, CATCH_UP * windows.share)
             allowed &= work.most_lost <= spread
-        reached = work.watts <= self._ranks * cfg.energy_target_pct * cfg.power_limit_w
+        reached = work.watts <= self._target_w()
         if reached.any():  # from there on, only what costs no speed
             allowed &= work.least_lost <= work.likely_lost[reached.argmax()] + FREE
         allowed[0] = True

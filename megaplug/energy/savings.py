@@ -1,5 +1,6 @@
 """Energy saved, measured against the run's own steps at full speed."""
 
+import math
 from typing import Any
 
 # The counter moves in ticks of 0.1 s, so a shorter baseline is off by more than most savings.
@@ -14,10 +15,14 @@ class Savings:
         self._baseline_s = 0.0
         self._earlier = [0.0, 0.0]  # joules drawn, and those at full speed
 
-    def add(self, energy_j: float, tokens: int, slowed: bool, time_s: float) -> None:
+    def add(self, energy_j: float, tokens: float, slowed: bool, time_s: float) -> None:
         self._work[slowed][0] += energy_j
         self._work[slowed][1] += tokens
         self._baseline_s += 0 if slowed else time_s
+
+    def add_unchanged(self, energy_j: float) -> None:
+        """A stall, or other energy that no setting has changed as far as is known."""
+        self._earlier = [total_j + energy_j for total_j in self._earlier]
 
     def start_other_work(self) -> None:
         self._earlier = list(self._totals_j())
@@ -25,7 +30,7 @@ class Savings:
 
     def saved_pct(self) -> float | None:
         drawn_j, full_j = self._totals_j()
-        measured = self._is_measured() or self._earlier[0] != self._earlier[1]
+        measured = self._is_measured() or not math.isclose(*self._earlier)
         return 100 * (1 - drawn_j / full_j) if measured else None
 
     def state(self) -> dict[str, Any]:

@@ -1,14 +1,18 @@
 """The benchmarks' checks and tables. Nothing here looks at a time."""
 
+import argparse
 import dataclasses
 import json
 
 import pytest
 import torch
 
-from benchmarks import generation, page, shapes, skipping, step
+from benchmarks import generation, page, power_guard, power_saver, shapes, skipping, step
 from benchmarks.targets import Target
 from benchmarks.timing import WrongResultError
+from megaplug.energy.gpu import open_gpu
+from megaplug.energy.simulator.boards import BOARDS
+from megaplug.energy.simulator.runs import Phase
 from megaplug.gateskip import on_host
 
 SMALL = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
@@ -39,6 +43,28 @@ def test_our_trainer_and_the_peer_train_alike_and_other_losses_are_refused(tmp_p
     assert ours["losses"] == pytest.approx(peer["losses"], rel=2e-3)
     with pytest.raises(WrongResultError):
         step.run(step.Peer(), "dense", TINY, tmp_path, [1.1 * loss for loss in peer["losses"]])
+
+
+@on_cpu
+def test_the_power_benchmark_judges_each_trial_by_its_readings(nvml, monkeypatch, tmp_path):
+    monkeypatch.setattr(power_guard, "open_sensor", open_gpu)
+    monkeypatch.setattr(power_guard, "FEWEST_READINGS", 0)
+    lengths = power_guard.Lengths(2, 2, 0, 0.3, 0, 0.3, bisections=2)
+    figures = power_guard.measure(TINY, 550, lengths, tmp_path, compile=False)
+    assert list(figures) == ["telemetry", "full speed", "guard", "pace 0.700", "pace 0.650"]
+    assert (figures["guard"]["under"], figures["guard"]["highest_w"]) == (0, 650)
+
+
+def test_in_simulation_a_reactive_peer_passes_the_budget_and_the_saver_does_not(monkeypatch):
+    steady = BOARDS["a100"], [Phase(400, BOARDS["a100"].curve)]
+    monkeypatch.setattr(power_saver, "scenario", lambda *_: steady)
+    options = argparse.Namespace(hours=0.3, noise=0.003, energy_target=0.01, actuator="clocks")
+    options.peers = True
+    results = power_saver.measure([], options, 10, seed=1)
+    assert results["reactive"].breaks > 0
+    assert results["megaplug"].breaks == results["best fixed clock"].breaks == 0
+    assert results["no control"].saved_pct == pytest.approx(0, abs=1e-3)
+    assert "| megaplug |" in power_saver.table([results])
 
 
 @on_cpu

@@ -95,7 +95,7 @@ class MockNvml:
     def _set_limit(self, handle, milliwatts):
         if not (isinstance(milliwatts, int) and 200_000 <= milliwatts <= 700_000):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
-        self.set(handle, limit_mw=milliwatts)
+        self.set(handle, limit_mw=milliwatts // 1000 * 1000)  # a driver may round
 
     def _lock(self, handle, lowest, highest):
         if not (lowest in CLOCKS_MHZ and highest in CLOCKS_MHZ and lowest <= highest):

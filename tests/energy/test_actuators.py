@@ -142,6 +142,15 @@ def test_an_unreadable_record_is_kept_and_spares_the_others(nvml, text, message,
     assert (nvml.device("GPU-1"), records.recorded_uuids()) == (UNTOUCHED, ["GPU-0"])
 
 
+def test_another_nodes_record_is_left_and_is_no_failure(nvml, capsys):
+    records.folder().mkdir(parents=True)
+    record = {"format_version": 1, "boot": "another", "clocks_locked": True}
+    (records.folder() / "GPU-elsewhere.json").write_text(json.dumps(record))
+    energy.main(["restore"])
+    assert "another machine's" in capsys.readouterr().out
+    assert records.recorded_uuids() == ["GPU-elsewhere"]
+
+
 def test_the_released_format_of_a_record_is_undone(nvml):
     nvml.set(limit_mw=412_500)
     records.folder().mkdir(parents=True)

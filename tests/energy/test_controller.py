@@ -111,6 +111,39 @@ def test_one_slow_step_costs_no_learning():
     assert policy.controllers[0]._saver.workloads == 1
 
 
+@pytest.mark.parametrize("step_s", [0.58, 0.955, 0.98, 1.3])
+def test_the_saving_is_true_whether_or_not_steps_are_queued_ahead(step_s):
+    ran = control([Phase(600, A100.curve, step_s)])
+    assert ran.report["energy_saved_pct"] == pytest.approx(ran.outcome.saved_pct, abs=1)
+    assert ran.outcome.saved_pct > 8
+
+
+@pytest.mark.parametrize("stall_s", [1.2, 3, 4.4, 100])
+def test_a_stall_is_no_part_of_the_baseline(stall_s):
+    stall = Phase(30, A100.curve, 30, waiting=0.98, noise=0)
+    ran = control([Phase(stall_s, A100.curve), stall, Phase(500, A100.curve)])
+    assert ran.report["energy_saved_pct"] == pytest.approx(ran.outcome.saved_pct, abs=1.5)
+
+
+def test_lighter_work_is_no_baseline_for_paced_work():
+    phases = [Phase(20, H100.curve, 0.6, waiting=0.6), Phase(100, H100.curve, 0.2)]
+    ran = control(phases, H100, actuator="pace", power_limit_w=550)
+    assert ran.outcome.saved_pct < -5
+    assert "energy_saved_pct" not in ran.report
+
+
+def test_the_cost_of_pauses_is_reported_where_it_was_measured():
+    hot = dataclasses.replace(H100, inlet_c=52)
+    ran = control([Phase(200, H100.curve, 0.25)], hot, actuator="pace")
+    assert ran.report["energy_saved_pct"] == pytest.approx(ran.outcome.saved_pct, abs=1)
+
+
+def test_a_gpu_under_the_energy_target_is_told_why_nothing_is_saved(caplog):
+    ran = control([Phase(70, A100.curve)], energy_target_pct=0.7)
+    assert ran.outcome.slowdown_pct < 1
+    assert caplog.text.count("draws under 490 W") == 1
+
+
 def test_saving_stops_at_the_energy_target():
     keys = {"power_limit_w": 500, "max_slowdown_pct": 25}
     ran = control([Phase(300, A100.curve)], energy_target_pct=0.8, **keys)

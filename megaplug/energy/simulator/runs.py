@@ -15,6 +15,9 @@ from megaplug.energy.simulator.boards import Board, Curve
 from megaplug.energy.simulator.gpu import SimulatedGpu, operating_point
 from megaplug.energy.windows import WINDOW_S
 
+# As on a GPU, a step is read when the host has queued the next, and that one is mostly done.
+READ_AT = 0.9
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -36,6 +39,9 @@ class Phase:
 
 
 class Policy(Protocol):
+    @property
+    def queues_ahead(self) -> bool: ...
+
     def begin(self, phase: Phase) -> None:
         """The controller ignores this. It lets a peer be told what it could not find out."""
 
@@ -58,6 +64,10 @@ class Controlled:
                 actuator = ACTUATORS[cfg.actuator](gpu)
                 controller.drive(actuator, actuator.speeds, len(gpus))
             gpu.on_reading = controller.on_reading
+
+    @property
+    def queues_ahead(self) -> bool:
+        return not self.controllers[0].needs_idle_device
 
     def begin(self, phase: Phase) -> None:
         pass
@@ -104,6 +114,7 @@ def run(
 ) -> Outcome:
     draw, outcome, first = random.Random(seed), Outcome(), gpus[0]
     end_s = ended_s = first.time_s
+    unread: tuple[float, float] | None = None
     before_j = sum(gpu.joules for gpu in gpus)
     for phase in phases:
         end_s += phase.seconds
@@ -113,18 +124,24 @@ def run(
         policy.begin(phase)
         while first.time_s < end_s:
             size, began_s = math.exp(draw.gauss(0, phase.noise)), first.time_s
-            _step(gpus, phase, size)
-            time_s, ended_s = first.time_s - ended_s, first.time_s
-            pause_s = policy.step(time_s, ended_s - began_s)
-            for gpu in gpus:
-                gpu.rest(pause_s)
+            _work(gpus, phase, size * READ_AT)
+            if unread is not None:
+                policy.step(*unread)
+            _work(gpus, phase, size * (1 - READ_AT))
+            unread, ended_s = (first.time_s - ended_s, first.time_s - began_s), first.time_s
+            if not policy.queues_ahead:
+                pause_s, unread = policy.step(*unread), None
+                for gpu in gpus:
+                    gpu.rest(pause_s)
             outcome.steps_s.append((first.time_s - began_s, size * full_s))
             outcome.full_joules += size * full_j
+    if unread is not None:
+        policy.step(*unread)
     outcome.joules = sum(gpu.joules for gpu in gpus) - before_j
     return outcome
 
 
-def _step(gpus: Sequence[SimulatedGpu], phase: Phase, size: float) -> None:
+def _work(gpus: Sequence[SimulatedGpu], phase: Phase, size: float) -> None:
     for gpu, load in zip(gpus, phase.loads, strict=True):
         gpu.rest(size * phase.step_s * phase.waiting)
         gpu.work(size * phase.step_s * (1 - phase.waiting) * load)
