@@ -11,6 +11,8 @@ from typing import Any
 from megaplug.config import ThrottleConfig
 from megaplug.errors import ConfigError, ControlError, MegaplugError, TelemetryError
 
+_GPU_NAMES = {"a100": "A100", "h100": "H100, extrapolated from an A100"}
+
 
 def main(arguments: Sequence[str]) -> None:
     options = _parser().parse_args(arguments)
@@ -35,13 +37,24 @@ def _parser() -> argparse.ArgumentParser:
         return added.add_argument
 
     add = command(simulate)
-    add("--gpu", choices=("a100", "h100"), default="a100", help="default: %(default)s")
-    add("--curve", type=Path, help="in its place, a sweep as a CSV of frequency, time and energy")
-    add("--actuator", choices=("clocks", "power_limit"), default="clocks")
-    add("--budgets", type=float, nargs="+", default=[2, 5, 10, 15, 25], metavar="PCT")
+    add("--gpu", choices=_GPU_NAMES, default="a100", help="default: %(default)s")
+    add("--curve", type=Path, help="in its place, a CSV of frequency (MHz), time (s), energy (J)")
+    add("--actuator", choices=("clocks", "power_limit"), default="clocks", help="default: clocks")
+    add(
+        "--budgets",
+        type=float,
+        nargs="+",
+        default=[2, 5, 10, 15, 25],
+        help="slowdowns in percent; default: 2 5 10 15 25",
+    )
     add("--minutes", type=float, default=20, help="of each run; default: %(default)s")
     add("--step-s", type=float, default=0.5, help="at full speed; default: %(default)s")
-    add("--energy-target-pct", type=float, default=0.01, help="default: %(default)s, so no stop")
+    add(
+        "--energy-target-pct",
+        type=float,
+        default=0.01,
+        help="the share of the power limit, 0 to 1, at which saving stops; default: %(default)s",
+    )
     add("--out", type=Path, default=Path("energy-simulated.png"), help="default: %(default)s")
     add = command(replay)
     add("traces", type=Path, nargs="+", metavar="TRACE", help="a run's power.csv")
@@ -63,6 +76,8 @@ def simulate(options: argparse.Namespace) -> None:
     """Draws energy against slowdown for a simulated GPU, with what the controller reaches."""
     if not (0.01 <= options.step_s <= 60 and 2 <= options.minutes <= 1440):
         raise ConfigError("--step-s must be from 0.01 to 60, and --minutes from 2 to 1440.")
+    if not all(0 <= budget <= 1000 for budget in options.budgets):
+        raise ConfigError("--budgets must be percentages from 0 to 1000.")
     if options.out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ConfigError(f"--out cannot be {options.out}. Allowed: a .png, .svg or .pdf file.")
     _require_folder(options.out)
@@ -71,7 +86,7 @@ def simulate(options: argparse.Namespace) -> None:
 
     from megaplug.energy.simulator import boards, tradeoff
 
-    name = options.curve.name if options.curve else options.gpu.upper()
+    name = options.curve.name if options.curve else _GPU_NAMES[options.gpu]
     measured = options.curve and boards.board_of(boards.read_curve(options.curve))
     board = measured or boards.BOARDS[options.gpu]
     found = tradeoff.explore(board, configs, 60 * options.minutes, options.step_s)

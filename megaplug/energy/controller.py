@@ -123,23 +123,24 @@ class Controller:
             flags = float(self._overdue), float(self._failure is not None)
         return Share(time_s, work_s, power_w, joules, metered_s, highest, *flags)
 
-    def decide(self, shares: Sequence[Share], rank: int, tokens: int) -> float:
+    def decide(self, shares: Sequence[Share], rank: int) -> float:
         """Takes every rank's share of a step, and returns how long to rest now."""
         warm, self._warm = self._warm, True  # the first step compiles, and is no fair baseline
         if self.acts and any(share.failed for share in shares):
             self._stop_acting([bool(share.failed) for share in shares].index(True))
         slowed = self.speed < 1 if self._saver is None else not self._saver.is_at_full_speed()
         pause_s, highest, comparable = 0.0, min(share.highest_speed for share in shares), False
+        useful = self.speed
         if self.acts and self._saver is None:
             pause_s = self._pace(max(share.work_s for share in shares), highest, warm)
             comparable = slowed or highest < 1 or self._is_near_a_limit()
         elif self.acts and self._saver is not None:
             slowed |= highest < 1
             self._save(self._saver, shares, rank, warm)
-            comparable = self._saver.was_usual
+            comparable, useful = self._saver.was_usual, 1 - self._saver.last_lost
         self._acted |= self.acts
         if warm:
-            self._book(shares, tokens, slowed, comparable)
+            self._book(shares, useful, slowed, comparable)
         return pause_s
 
     def report(self) -> dict[str, float]:
@@ -168,15 +169,15 @@ class Controller:
         if self._actuator is not None:
             self._actuator.release()
 
-    def _book(self, shares: Sequence[Share], tokens: int, slowed: bool, comparable: bool) -> None:
-        """With a step queued ahead the joules are not those of this step's own time, so they are
-        set against its rate of tokens."""
+    def _book(self, shares: Sequence[Share], useful: float, slowed: bool, comparable: bool) -> None:
+        """Work counts in seconds at full speed, which are the `useful` share of the time metered.
+        By tokens, a slow start or a busy host would pass for a saving."""
         joules, time_s = sum(s.joules for s in shares), max(s.time_s for s in shares)
         metered_s = sum(share.metered_s for share in shares) / len(shares)
         if math.isnan(joules):
             return
-        if comparable and tokens and metered_s < 1.5 * time_s + 0.3:  # or the next has stalled
-            self.throttler.savings.add(joules, tokens * metered_s / time_s, slowed, metered_s)
+        if comparable and metered_s < 1.5 * time_s + 0.3:  # or the next has stalled
+            self.throttler.savings.add(joules, useful * metered_s, slowed, metered_s)
         else:
             self.throttler.savings.add_unchanged(joules)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-MEMORY = 300  # readings, so that about the last half minute decides
+MEMORY = 3000  # readings. In a calm half minute repeating wins narrowly, and then misses a change.
 
 
 class BetterForecast:

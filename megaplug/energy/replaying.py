@@ -23,15 +23,15 @@ def replay(path: Path, predictor: PowerPredictor, cfg: ThrottleConfig) -> str:
     ours_w, repeated_w = mean_errors_w(predictor, trace, cfg)
     driven = forecasts.report()
     return (
-        f"{path}: {len(trace) * PERIOD_S:,.0f} s at a mean of {trace[:, 0].mean():.0f} W\n"
+        f"{path}{' (simulated)' * ('simulated' in path.name)}: {len(trace) * PERIOD_S:,.0f} s at a mean of {trace[:, 0].mean():.0f} W\n"
         f"  The predictor is off by {ours_w:.1f} W, and repeating the last reading by "
-        f"{repeated_w:.1f} W: {_ratio(ours_w, repeated_w)}. Whichever would have driven: "
+        f"{repeated_w:.1f} W: {_ratio(ours_w, repeated_w)}. The better at each moment: "
         f"{_ratio(driven['forecast_error_w'], driven['repeating_error_w'])}.\n"
-        f"  It asks for less speed at {int(asked.sum()):,} of {len(trace):,} readings, and ahead "
-        f"of {int((crossings & asked[:-1]).sum())} of the {int(crossings.sum())} rises past "
-        f"{cfg.power_limit_w:g} W."
+        f"  It asks for less speed at {int(asked.sum()):,} of {len(trace):,} readings. Rises "
+        f"past {cfg.power_limit_w:g} W: {int(crossings.sum())}, of which it is ahead of "
+        f"{int((crossings & asked[:-1]).sum())}."
     )
 
 
 def _ratio(error_w: float, repeated_w: float) -> str:
-    return f"{error_w / repeated_w:.2f} x" if repeated_w else "no ratio"
+    return f"{error_w / repeated_w:.2f} x" if repeated_w else "-"

@@ -26,6 +26,7 @@ CATCH_UP = 1.3  # times the even rate, to spend what a window has left over
 PROBE, FIRST_PROBE, LATER_PROBE = 70, 8, 2
 UNPROVEN = 0.3  # or at once, when this share of a window's allowance hangs on it
 WAITING_RATIO, LONGEST_LEAD = 1.1, 1.5
+STRIDE = 0.93  # of the lowest speed tried. A leap could pass the cheapest rung unseen.
 FREE = 0.003
 
 
@@ -39,6 +40,7 @@ class EnergySaver:
         self.rung = 0
         self.limited = False  # whether the guard holds it below the rung that it wants
         self.was_usual = False  # whether the last step was like the others that it knows
+        self.last_lost = 0.0  # the share of its time that the setting is likely to have cost
         self.workloads = 0
         self._speeds, self._windows, self._ranks = np.array(speeds), windows, ranks
         self._noise, self._unsettled_s, self._came_from = Noise(), 0.0, 0
@@ -120,6 +122,8 @@ class EnergySaver:
         early_s = min(time_s, max(0.0, self._unsettled_s))
         self._spent_s[max(rungs)] += early_s
         self._spent_s[self.rung] += time_s - early_s
+        early, lost = early_s / time_s, work.likely_lost
+        self.last_lost = float(early * lost[self._came_from] + (1 - early) * lost[self.rung])
         self._unsettled_s -= time_s
         self._since_probe_s += time_s
         work.passed(time_s)
@@ -251,6 +255,7 @@ class EnergySaver:
         reached = work.watts <= self._target_w()
         if reached.any():  # from there on, only what costs no speed
             allowed &= work.least_lost <= work.likely_lost[reached.argmax()] + FREE
+        allowed &= self._speeds >= STRIDE * self._speeds[work.deepest]
         allowed[0] = True
         return int(np.where(allowed, work.hoped_cost, np.inf).argmin())
 

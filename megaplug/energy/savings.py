@@ -11,13 +11,13 @@ class Savings:
     """Each kind of work is set against its own baseline. One without any has saved nothing."""
 
     def __init__(self) -> None:
-        self._work = {slowed: [0.0, 0] for slowed in (False, True)}  # joules and tokens
+        self._work = {slowed: [0.0, 0] for slowed in (False, True)}  # joules, and work in any unit
         self._baseline_s = 0.0
         self._earlier = [0.0, 0.0]  # joules drawn, and those at full speed
 
-    def add(self, energy_j: float, tokens: float, slowed: bool, time_s: float) -> None:
+    def add(self, energy_j: float, work: float, slowed: bool, time_s: float) -> None:
         self._work[slowed][0] += energy_j
-        self._work[slowed][1] += tokens
+        self._work[slowed][1] += work
         self._baseline_s += 0 if slowed else time_s
 
     def add_unchanged(self, energy_j: float) -> None:
@@ -47,6 +47,6 @@ class Savings:
         return both and self._baseline_s >= SHORTEST_BASELINE_S
 
     def _totals_j(self) -> tuple[float, float]:
-        (plain_j, plain_tokens), (slowed_j, slowed_tokens) = self._work[False], self._work[True]
-        unslowed_j = plain_j / plain_tokens * slowed_tokens if self._is_measured() else slowed_j
+        (plain_j, plain_work), (slowed_j, slowed_work) = self._work[False], self._work[True]
+        unslowed_j = plain_j / plain_work * slowed_work if self._is_measured() else slowed_j
         return self._earlier[0] + plain_j + slowed_j, self._earlier[1] + plain_j + unslowed_j

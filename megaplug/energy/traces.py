@@ -54,6 +54,8 @@ def read_trace(path: Path, shortest: int = 1) -> Tensor:
             f"{path}: time_s goes from {before:g} to {after:g}. It must rise, in seconds, by at "
             f"most {LONGEST_GAP_S} a row."
         )
+    if (len(gaps_s) and np.median(gaps_s) > 5) or table[:, 1].max() > 5000:
+        raise DataError(f"{path} needs seconds and watts, with a reading about every {PERIOD_S} s.")
     if len(times := np.arange(table[0, 0], table[-1, 0], PERIOD_S)) < shortest:
         lasts_s = table[-1, 0] - table[0, 0]
         raise DataError(f"{path} must last {shortest * PERIOD_S:.1f} s, and lasts {lasts_s:.1f}.")

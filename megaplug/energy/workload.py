@@ -20,7 +20,7 @@ class Workload:
         self._power = Estimate(self._depths, slope=-1.2, spread=1.0, roughness=0.005)
         self._steps: list[float] = []  # the spell so far, in log seconds
         self._time_s = self._joules = self._metered_s = self._since_s = 0.0
-        self.spells = 0
+        self.spells = self.deepest = 0
         self.proven_lost = 1 - speeds
         self._summarise()
 
@@ -70,6 +70,7 @@ class Workload:
             rung, sum(self._steps) / count, variance / count, drift
         ) and self._power.learn(rung, watts, ticks + POWER_NOISE**2, drift + 1e-7 * self._since_s)
         self.spells, self._since_s = self.spells + 1, 0.0
+        self.deepest = max(self.deepest, rung)
         self.drop_spell()
         self._summarise()
         earlier = 0 if confirms and expected else self.proven_lost
@@ -90,4 +91,4 @@ class Workload:
         self.likely_lost = -np.expm1(-np.clip(slower, 0, most))
         self.most_lost = -np.expm1(-most)
         self.watts = np.exp(power + self._power.value(0))
-        self.hoped_cost = slower + power - 0.5 * power_doubt  # hope has it try the unknown rungs
+        self.hoped_cost = slower + power - power_doubt  # hope has it try the unknown rungs

@@ -76,13 +76,18 @@ def _energy(summary: Mapping[str, Any]) -> Iterator[Line]:
         yield "energy", text
         yield "throttler", f"asked for less speed at {summary['throttle/throttles']:,} readings"
     if (slowdown := summary.get("throttle/slowdown_pct")) is not None:
-        saved = summary.get("throttle/energy_saved_pct")
-        change = "no saving measured" if saved is None else f"energy a token {-saved:+.1f}%"
+        text = f"{slowdown:.1f}% slower"
+        if (most := summary.get("throttle/slowdown_at_most_pct", 0)) > slowdown + 0.05:
+            text += f" (at most {most:.1f}%)"
+        if (saved := summary.get("throttle/energy_saved_pct")) is None:
+            text += "; no saving is measured"
+        else:
+            text += f", for {abs(saved):.1f}% {'less' if saved > 0 else 'more'} energy a token"
+        yield "control", text
         yield (
-            "control",
-            f"{change}, {slowdown:.1f}% slower; of {summary['throttle/slo_windows']:,} windows, "
-            f"{summary['throttle/slo_breaks']:,} broke the budget and "
-            f"{summary['throttle/limit_windows']:,} gave way to a limit",
+            "60 s windows",
+            f"{summary['throttle/slo_windows']:,}; over the budget {summary['throttle/slo_breaks']:,}"
+            f", and for a limit's sake {summary['throttle/limit_windows']:,}",
         )
     for work in ("generated_rows", "generation"):
         if joules := summary.get(f"energy/{work}_joules_per_token"):

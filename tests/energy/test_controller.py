@@ -125,6 +125,11 @@ def test_a_stall_is_no_part_of_the_baseline(stall_s):
     assert ran.report["energy_saved_pct"] == pytest.approx(ran.outcome.saved_pct, abs=1.5)
 
 
+def test_a_slow_start_is_not_taken_for_a_saving():
+    ran = control([Phase(7, A100.curve, 0.65, noise=0.1), Phase(60, A100.curve, 0.5, noise=0.1)])
+    assert 0 < ran.report["energy_saved_pct"] < ran.outcome.saved_pct + 3
+
+
 def test_lighter_work_is_no_baseline_for_paced_work():
     phases = [Phase(20, H100.curve, 0.6, waiting=0.6), Phase(100, H100.curve, 0.2)]
     ran = control(phases, H100, actuator="pace", power_limit_w=550)
@@ -142,6 +147,13 @@ def test_a_gpu_under_the_energy_target_is_told_why_nothing_is_saved(caplog):
     ran = control([Phase(70, A100.curve)], energy_target_pct=0.7)
     assert ran.outcome.slowdown_pct < 1
     assert caplog.text.count("draws under 490 W") == 1
+
+
+def test_a_large_budget_is_not_spent_past_the_cheapest_clock():
+    phase = Phase(600, A100.curve)
+    ran = control([phase], max_slowdown_pct=100)
+    assert ran.outcome.slowdown_pct < 35
+    assert ran.outcome.saved_pct > 0.9 * best_pct(phase, 100)
 
 
 def test_saving_stops_at_the_energy_target():

@@ -58,6 +58,7 @@ def test_a_sweep_is_summed_by_clock_however_it_is_saved(tmp_path, saved):
     ("text", "message"),
     [
         (SWEEP.replace("time", "ms"), "needs a header with the columns frequency, time, energy"),
+        (SWEEP.replace("1400", "1.4").replace("1000", "1"), "Give frequency in MHz"),
         (SWEEP.replace("2.4", "n/a"), "line 5: time must be a number, and is 'n/a'"),
         (SWEEP.replace("1000,2.4,600\n", ""), "as many rows for each"),
     ],

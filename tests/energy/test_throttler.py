@@ -69,7 +69,7 @@ def test_the_shipped_predictor_throttles_steady_work_only_above_the_limit(limit_
     assert ([throttler.step(680, 100, 60) for _ in range(64)][-1] < 1) == throttles
 
 
-@pytest.mark.parametrize("name", ["h100_cycles.csv"])
+@pytest.mark.parametrize("name", ["h100_cycles.csv", "h100_paced.csv"])
 def test_the_shipped_predictor_beats_repeating_on_a_trace_it_has_not_seen(name):
     trace = read_trace(TRACES / name)
     ours_w, repeated_w = mean_errors_w(PowerPredictor.pretrained(), trace, ThrottleConfig())
@@ -89,6 +89,21 @@ def test_weights_that_a_user_has_fitted_are_used_and_beat_repeating(tmp_path, ca
     energy.main(["replay", str(short), f"--predictor-path={weights}", "--power-limit-w=550"])
     ours_w, _ = mean_errors_w(own, read_trace(short), ThrottleConfig())
     assert f"off by {ours_w:.1f} W" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("0,600,90,60\n100,600,90,60", "needs seconds and watts"),
+        ("0,600000,90,60\n0.1,600000,90,60", "needs seconds and watts"),
+        ("1,600,90,60\n0,600,90,60", "goes from 1 to 0"),
+        ("0,600,90,60\n1,600,90,60", "must last 7.4 s"),
+    ],
+)
+def test_a_wrong_trace_is_refused_with_the_cause(tmp_path, rows, message):
+    (path := tmp_path / "power.csv").write_text(f"time_s,power_avg_w,util_pct,temp_c\n{rows}\n")
+    with pytest.raises(SystemExit, match=message):
+        energy.main(["replay", str(path)])
 
 
 def test_whichever_forecast_has_lately_been_better_drives():

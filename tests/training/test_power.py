@@ -145,7 +145,10 @@ def test_without_a_gpu_it_says_so_once_and_invents_nothing(tmp_path, caplog):
     assert [monitor.on_step_end(Step(n, 10, 1)) for n in (1, 2)] == [{}, {}]
     assert monitor.on_train_end() == {}
     monitor.close()
-    assert caplog.messages == ["Power is not measured and the throttler is off: there is no GPU."]
+    assert caplog.messages == [
+        "Power is not measured and the throttler is off: there is no GPU.",
+        "throttle.actuator does nothing here, unless throttle.simulate is set.",
+    ]
     assert list(tmp_path.iterdir()) == []
 
 

@@ -68,7 +68,14 @@ def read_curve(path: Path) -> Curve:
             f"{path} needs two frequencies or more, as many rows for each, and numbers above 0."
         )
     times, joules = (np.bincount(index, table[:, column]) for column in (1, 2))
-    return Curve(-clocks, times / times[0], joules / times)
+    curve = Curve(-clocks, times / times[0], joules / times)
+    top_mhz, top_w = curve.clocks_mhz[0], curve.watts.max()
+    if not (200 <= top_mhz <= 10_000 and 20 <= top_w <= 5000):
+        raise DataError(
+            f"{path} reaches {top_mhz:g} MHz and {top_w:.3g} W, which no GPU does. Give frequency "
+            "in MHz, time in seconds and energy in joules."
+        )
+    return curve
 
 
 def board_of(*curves: Curve) -> Board:

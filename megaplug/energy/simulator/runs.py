@@ -74,7 +74,7 @@ class Controlled:
 
     def step(self, time_s: float, work_s: float) -> float:
         shares = [one.share(time_s, work_s) for one in self.controllers]
-        return max([one.decide(shares, rank, 1) for rank, one in enumerate(self.controllers)])
+        return max([one.decide(shares, rank) for rank, one in enumerate(self.controllers)])
 
 
 @dataclass

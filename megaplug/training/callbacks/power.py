@@ -59,6 +59,8 @@ class PowerMonitor(Callback):
             self.controller.start(self._poller.latest)
         except Exception as error:  # a broken driver must not end a training run
             log.info("Power is not measured and the throttler is off: %s.", error)
+            if self.cfg.actuator != "observe" and self.device.type != "cuda":
+                log.warning("throttle.actuator does nothing here, unless throttle.simulate is set.")
         if ranks.highest([self._poller is not None]) == [False]:
             self.controller.acts = self.controller.needs_idle_device = self.pauses = False
         if self.cfg.actuator in ACTUATORS:
@@ -104,7 +106,7 @@ class PowerMonitor(Callback):
             controller.latest = None
         mine = controller.share(step.time_s or step.work_s, step.work_s)
         shares = [Share(*row) for row in ranks.gathered(mine)]
-        ran_at, pause_s = controller.speed, controller.decide(shares, ranks.rank(), step.tokens)
+        ran_at, pause_s = controller.speed, controller.decide(shares, ranks.rank())
         self.pauses = controller.needs_idle_device
         (time.sleep if self._simulated is None else self._simulated.pause)(pause_s)
 
