@@ -257,6 +257,9 @@ class EnergySaver:
             allowed &= work.least_lost <= work.likely_lost[reached.argmax()] + FREE
         allowed &= self._speeds >= STRIDE * self._speeds[work.deepest]
         allowed[0] = True
+        # A board at its power cap saves nothing until well down the ladder, so it tries all of it.
+        if (lowest := int(np.flatnonzero(allowed)[-1])) > work.deepest:
+            return lowest
         return int(np.where(allowed, work.hoped_cost, np.inf).argmin())
 
     def _move(self, rung: int, lag_s: float) -> None:

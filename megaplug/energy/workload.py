@@ -8,7 +8,7 @@ from megaplug.energy.columns import Array
 from megaplug.energy.estimates import SURPRISE, Estimate, Noise
 from megaplug.energy.telemetry import PERIOD_S
 
-SURE = 4.0  # standard deviations between an estimate and the bound that the budget is held to
+SURE = 3.3  # standard deviations between an estimate and the bound that the budget is held to
 SPELL_S = 1.5  # the energy counter moves in ticks, so steps are learned in spells this long
 POWER_NOISE = 0.01
 
@@ -20,6 +20,7 @@ class Workload:
         self._power = Estimate(self._depths, slope=-1.2, spread=1.0, roughness=0.005)
         self._steps: list[float] = []  # the spell so far, in log seconds
         self._time_s = self._joules = self._metered_s = self._since_s = 0.0
+        self._tried = np.zeros(len(speeds), bool)
         self.spells = self.deepest = 0
         self.proven_lost = 1 - speeds
         self._summarise()
@@ -70,7 +71,7 @@ class Workload:
             rung, sum(self._steps) / count, variance / count, drift
         ) and self._power.learn(rung, watts, ticks + POWER_NOISE**2, drift + 1e-7 * self._since_s)
         self.spells, self._since_s = self.spells + 1, 0.0
-        self.deepest = max(self.deepest, rung)
+        self.deepest, self._tried[rung] = max(self.deepest, rung), True
         self.drop_spell()
         self._summarise()
         earlier = 0 if confirms and expected else self.proven_lost
@@ -84,9 +85,11 @@ class Workload:
         """The shares of time that are lost at each rung: at least, likely and at most."""
         slower, doubt = self._time.curve()
         power, power_doubt = self._power.curve()
-        # No work slows by more than the speed falls, from the top or from any rung on the way.
-        most = np.minimum.accumulate(slower + SURE * doubt - self._depths) + self._depths
-        most = np.maximum(most, 0)
+        # Work slows by no more than the speed falls: from the top, and until a rung has been
+        # measured itself, from those above it.
+        most = np.clip(slower + SURE * doubt, 0, self._depths)
+        from_above = np.minimum.accumulate(most - self._depths) + self._depths
+        most = np.where(self._tried, most, from_above)
         self.least_lost = -np.expm1(-np.clip(slower - 2 * doubt, 0, most))
         self.likely_lost = -np.expm1(-np.clip(slower, 0, most))
         self.most_lost = -np.expm1(-most)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from megaplug import ThrottleConfig
 from megaplug.energy.controller import Controller
-from megaplug.energy.simulator.boards import BOARDS, modelled
+from megaplug.energy.simulator.boards import BOARDS, Curve, modelled
 from megaplug.energy.simulator.runs import Controlled, Phase, best_clock, gpus_for, run
 
 A100, H100 = BOARDS["a100"], BOARDS["h100"]
@@ -154,6 +154,20 @@ def test_a_large_budget_is_not_spent_past_the_cheapest_clock():
     ran = control([phase], max_slowdown_pct=100)
     assert ran.outcome.slowdown_pct < 35
     assert ran.outcome.saved_pct > 0.9 * best_pct(phase, 100)
+
+
+def test_it_gets_past_clocks_that_cost_time_and_save_nothing():
+    clocks = A100.curve.clocks_mhz
+    capped = Curve(clocks, 1 + 0.2 * (1 - clocks / 1410), 400 * np.minimum(1, clocks / 1100) ** 2)
+    ran = control([Phase(400, capped)], max_slowdown_pct=10)
+    assert ran.outcome.saved_pct > 20
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rough_curve_breaks_no_window(seed):
+    roughness = np.random.default_rng(seed).normal(1, 0.006, len(A100.curve.times))
+    rough = dataclasses.replace(A100.curve, times=A100.curve.times * roughness / roughness[0])
+    assert max(control([Phase(600, rough)], max_slowdown_pct=10).outcome.windows_pct()) <= 10
 
 
 def test_saving_stops_at_the_energy_target():
