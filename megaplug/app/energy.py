@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(fit)
     add("traces", type=Path, nargs="+", metavar="TRACE", help="a run's power.csv")
     add("--out", type=Path, required=True, help="for throttle.predictor_path")
-    add("--steps", type=int, default=12_000, help="default: %(default)s, some five minutes")
+    add("--steps", type=int, default=12_000, help="default: %(default)s, five to ten minutes")
     command(restore)
     return parser
 

@@ -22,8 +22,9 @@ def replay(path: Path, predictor: PowerPredictor, cfg: ThrottleConfig) -> str:
     crossings = over[1:] & ~over[:-1]
     ours_w, repeated_w = mean_errors_w(predictor, trace, cfg)
     driven = forecasts.report()
+    name = f"{path} (simulated)" if "simulated" in path.name else path
     return (
-        f"{path}{' (simulated)' * ('simulated' in path.name)}: {len(trace) * PERIOD_S:,.0f} s at a mean of {trace[:, 0].mean():.0f} W\n"
+        f"{name}: {len(trace) * PERIOD_S:,.0f} s at a mean of {trace[:, 0].mean():.0f} W\n"
         f"  The predictor is off by {ours_w:.1f} W, and repeating the last reading by "
         f"{repeated_w:.1f} W: {_ratio(ours_w, repeated_w)}. The better at each moment: "
         f"{_ratio(driven['forecast_error_w'], driven['repeating_error_w'])}.\n"

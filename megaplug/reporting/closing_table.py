@@ -84,11 +84,9 @@ def _energy(summary: Mapping[str, Any]) -> Iterator[Line]:
         else:
             text += f", for {abs(saved):.1f}% {'less' if saved > 0 else 'more'} energy a token"
         yield "control", text
-        yield (
-            "60 s windows",
-            f"{summary['throttle/slo_windows']:,}; over the budget {summary['throttle/slo_breaks']:,}"
-            f", and for a limit's sake {summary['throttle/limit_windows']:,}",
-        )
+        counts = (summary[f"throttle/{n}"] for n in ("slo_windows", "slo_breaks", "limit_windows"))
+        text = "{:,}; over the budget {:,}, and for a limit's sake {:,}"
+        yield "60 s windows", text.format(*counts)
     for work in ("generated_rows", "generation"):
         if joules := summary.get(f"energy/{work}_joules_per_token"):
             yield work.replace("_", " "), cost(joules, summary[f"energy/{work}_kwh"])
