@@ -18,11 +18,7 @@ def rescaled(matrix: Tensor, scales: Tensor, dtype: torch.dtype, by_column: bool
 def rescaled_twice(matrix: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The same, stored by row and by column, as an FP8 matmul wants its left and right operand."""
     outs = empty_twice(matrix, dtype)
-    if matrix.dtype == torch.bfloat16:
-        _fill(matrix, scales, *outs)
-    else:  # from fp32, Triton 3.6 on an H100 garbles the columns if one launch writes both as FP8
-        _fill(matrix, scales, outs[0], None)
-        _fill(matrix, scales, None, outs[1])
+    _fill(matrix, scales, *outs)
     return outs
 
 

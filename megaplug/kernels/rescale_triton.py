@@ -34,6 +34,12 @@ def rescale_kernel(
 
 
 def launch(matrix: Tensor, scales: Tensor, by_row: Tensor | None, by_column: Tensor | None) -> None:
+    both_fp8 = by_row is not None and by_column is not None and by_row.element_size() == 1
+    if both_fp8 and matrix.dtype != torch.bfloat16:
+        # From fp32, Triton 3.6 on an H100 garbles the columns if one launch writes both.
+        launch(matrix, scales, by_row, None)
+        launch(matrix, scales, None, by_column)
+        return
     matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
     height, width = matrix.shape
     strides = matrix.stride(0), scales.stride(0) if scales.ndim else 0
