@@ -90,7 +90,7 @@ def _judged(outcome: Outcome, budget_pct: float) -> Result:
     ends = np.searchsorted(taken, taken + WINDOW_S)
     starts = np.flatnonzero(ends < len(taken))
     sliding = (taken[ends[starts]] - taken[starts]) / (full[ends[starts]] - full[starts])
-    breaks = sum(window > budget_pct + 1e-6 for window in windows)
+    breaks = outcome.breaks(budget_pct)
     worst = max(windows), 100 * (sliding.max() - 1)
     return Result(outcome.saved_pct, outcome.slowdown_pct, len(windows), breaks, *worst)
 

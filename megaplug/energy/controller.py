@@ -45,6 +45,20 @@ class Share(NamedTuple):
     failed: float
 
 
+def together(shares: Sequence[Share]) -> Share:
+    """The step over all ranks. A NaN in the power or the energy of one spreads."""
+    return Share(
+        time_s=max(share.time_s for share in shares),
+        work_s=max(share.work_s for share in shares),
+        power_w=sum(share.power_w for share in shares) / len(shares),
+        joules=sum(share.joules for share in shares),
+        metered_s=sum(share.metered_s for share in shares) / len(shares),
+        highest_speed=min(share.highest_speed for share in shares),
+        overdue=max(share.overdue for share in shares),
+        failed=max(share.failed for share in shares),
+    )
+
+
 class Controller:
     def __init__(self, cfg: ThrottleConfig, predictor: Callable[[Tensor], Tensor] | None) -> None:
         """Without a predictor the guard goes by the readings alone."""
@@ -95,7 +109,9 @@ class Controller:
             self._overdue |= reading.time_s > self._due_s
             speed = 1.0 if self._overdue else self._decided
             if self._lowest < speed:  # the guard's is a ceiling, so it rounds down
-                speed = max(one for one in self._ladder() if one <= self._lowest)
+                speed = max(
+                    (one for one in self._actuator.speeds if one <= self._lowest), default=0.0
+                )
             self.speed = speed
         self._try(lambda actuator: actuator.set(speed))
 
@@ -126,21 +142,22 @@ class Controller:
     def decide(self, shares: Sequence[Share], rank: int) -> float:
         """Takes every rank's share of a step, and returns how long to rest now."""
         warm, self._warm = self._warm, True  # the first step compiles, and is no fair baseline
-        if self.acts and any(share.failed for share in shares):
+        step = together(shares)
+        if self.acts and step.failed:
             self._stop_acting([bool(share.failed) for share in shares].index(True))
         slowed = self.speed < 1 if self._saver is None else not self._saver.is_at_full_speed()
-        pause_s, highest, comparable = 0.0, min(share.highest_speed for share in shares), False
+        pause_s, highest, comparable = 0.0, step.highest_speed, False
         useful = self.speed
         if self.acts and self._saver is None:
-            pause_s = self._pace(max(share.work_s for share in shares), highest, warm)
+            pause_s = self._pace(step.work_s, highest, warm)
             comparable = slowed or highest < 1 or self._is_near_a_limit()
         elif self.acts and self._saver is not None:
             slowed |= highest < 1
-            self._save(self._saver, shares, rank, warm)
+            self._save(self._saver, step, [share.joules for share in shares], rank, warm)
             comparable, useful = self._saver.was_usual, 1 - self._saver.last_lost
         self._acted |= self.acts
         if warm:
-            self._book(shares, useful, slowed, comparable)
+            self._book(step, useful, slowed, comparable)
         return pause_s
 
     def report(self) -> dict[str, float]:
@@ -169,14 +186,13 @@ class Controller:
         if self._actuator is not None:
             self._actuator.release()
 
-    def _book(self, shares: Sequence[Share], useful: float, slowed: bool, comparable: bool) -> None:
+    def _book(self, step: Share, useful: float, slowed: bool, comparable: bool) -> None:
         """Work counts in seconds at full speed, which are the `useful` share of the time metered.
         By tokens, a slow start or a busy host would pass for a saving."""
-        joules, time_s = sum(s.joules for s in shares), max(s.time_s for s in shares)
-        metered_s = sum(share.metered_s for share in shares) / len(shares)
+        joules, metered_s = step.joules, step.metered_s
         if math.isnan(joules):
             return
-        if comparable and metered_s < 1.5 * time_s + 0.3:  # or the next has stalled
+        if comparable and metered_s < 1.5 * step.time_s + 0.3:  # or the next has stalled
             self.throttler.savings.add(joules, useful * metered_s, slowed, metered_s)
         else:
             self.throttler.savings.add_unchanged(joules)
@@ -203,8 +219,10 @@ class Controller:
             self.windows.close()
         return pause_s
 
-    def _save(self, saver: EnergySaver, shares: Sequence[Share], rank: int, warm: bool) -> None:
-        time_s, workloads = max(share.time_s for share in shares), saver.workloads
+    def _save(
+        self, saver: EnergySaver, step: Share, joules: list[float], rank: int, warm: bool
+    ) -> None:
+        time_s, workloads = step.time_s, saver.workloads
         if not warm:
             saver.wait(time_s)
             return
@@ -212,10 +230,10 @@ class Controller:
         self.needs_idle_device = time_s > QUEUED_STEP_S[0 if was_idle else 1]
         saver.step(
             time_s,
-            np.array([share.joules for share in shares]),
-            sum(share.metered_s for share in shares) / len(shares),
-            min(share.highest_speed for share in shares),
-            overdue=any(share.overdue for share in shares),
+            np.array(joules),
+            step.metered_s,
+            step.highest_speed,
+            overdue=bool(step.overdue),
             lag_s=0.0 if was_idle and self.needs_idle_device else saver.usual_s(time_s),
         )
         if saver.is_under_target() and not self._told:
@@ -232,9 +250,6 @@ class Controller:
             now_s = self.latest.time_s if self.latest else 0.0
             now_s += time_s if was_idle and not self.needs_idle_device else 0  # it is read later
             self._due_s = now_s + 0.1 + saver.overdue_s() if saver.rung else math.inf
-
-    def _ladder(self) -> list[float]:
-        return [*(self._actuator.speeds if self._actuator else ()), 0.0]
 
     def _try(self, act: Callable[[Actuator], None]) -> None:
         try:

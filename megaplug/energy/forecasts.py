@@ -13,10 +13,10 @@ class BetterForecast:
 
     def __init__(self, predictor: Callable[[Tensor], Tensor]) -> None:
         self._predictor = predictor
-        self._pending: deque[tuple[list[float], float]] = deque()  # the newest first
+        # Newest first: each forecast, the reading it was made at, and whether it drove.
+        self._pending: deque[tuple[list[float], float, bool]] = deque()
         self._lead_w = 0.0  # the predictor's, lately
         self._errors_w = {"predictor": 0.0, "repeating": 0.0, "forecast": 0.0}
-        self._drove: deque[bool] = deque()
         self._count = 0
 
     def __call__(self, readings: Tensor) -> Tensor:
@@ -24,11 +24,9 @@ class BetterForecast:
         power_w, forecast = float(readings[0, -1, 0]), self._predictor(readings)
         self._score(power_w)
         drives = self._lead_w >= 0 and bool(forecast.isfinite().all())
-        self._pending.appendleft((forecast[0].tolist(), power_w))
-        self._drove.appendleft(drives)
+        self._pending.appendleft((forecast[0].tolist(), power_w, drives))
         if len(self._pending) > forecast.shape[1]:
             self._pending.pop()
-            self._drove.pop()
         return forecast if drives else forecast.new_full(forecast.shape, power_w)
 
     def report(self) -> dict[str, float]:
@@ -38,9 +36,7 @@ class BetterForecast:
 
     def _score(self, power_w: float) -> None:
         self._lead_w *= 1 - 1 / MEMORY
-        for age, ((ahead_w, then_w), drove) in enumerate(
-            zip(self._pending, self._drove, strict=True)
-        ):
+        for age, (ahead_w, then_w, drove) in enumerate(self._pending):
             predictor_w, repeating_w = abs(ahead_w[age] - power_w), abs(then_w - power_w)
             self._lead_w += repeating_w - predictor_w
             self._errors_w["predictor"] += predictor_w

@@ -55,7 +55,7 @@ class RunFolder:
 
     @property
     def power(self) -> Path:
-        return self.path / "power.csv"
+        return self.readings(0, simulated=False)
 
     def readings(self, rank: int, simulated: bool) -> Path:
         return self.path / f"power{'-simulated' * simulated}{f'-rank{rank}' * (rank > 0)}.csv"

@@ -104,6 +104,9 @@ class Outcome:
                 taken_s = full_s = 0.0
         return slowdowns
 
+    def breaks(self, budget_pct: float) -> int:
+        return sum(window > budget_pct + 1e-6 for window in self.windows_pct())
+
 
 def gpus_for(board: Board, phases: Sequence[Phase], seed: int) -> list[SimulatedGpu]:
     return [SimulatedGpu(board, 64 * seed + rank) for rank in range(len(phases[0].loads))]

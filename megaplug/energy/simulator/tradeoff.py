@@ -39,11 +39,10 @@ def explore(
 def table(found: Tradeoff, name: str) -> str:
     lines = [f"Simulated: {name}", "budget  slowdown  saved  best fixed clock  windows broken"]
     for budget, outcome in found.controlled.items():
-        windows = outcome.windows_pct()
         lines.append(
             f"{budget:5g}%  {outcome.slowdown_pct:z7.1f}%  {outcome.saved_pct:z4.1f}%  "
             f"{found.best_fixed_pct(budget):15.1f}%  "
-            f"{sum(window > budget + 1e-6 for window in windows)} of {len(windows)}"
+            f"{outcome.breaks(budget)} of {len(outcome.windows_pct())}"
         )
     slowdown, saved = max(found.fixed, key=lambda point: point[1])
     return "\n".join([*lines, f"No clock saves over {saved:.1f}%, at {slowdown:.1f}% slower."])

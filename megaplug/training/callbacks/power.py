@@ -13,7 +13,7 @@ from megaplug import ranks
 from megaplug.config import ThrottleConfig
 from megaplug.energy import PowerPredictor, records
 from megaplug.energy.actuators import ACTUATORS, Actuator
-from megaplug.energy.controller import Controller, Share
+from megaplug.energy.controller import Controller, Share, together
 from megaplug.energy.gpu import Gpu, open_gpu
 from megaplug.energy.meter import JOULES_PER_KWH
 from megaplug.energy.simulator.boards import BOARDS
@@ -111,7 +111,8 @@ class PowerMonitor(Callback):
         (time.sleep if self._simulated is None else self._simulated.pause)(pause_s)
 
         # NaN stands for no reading, and spreads through the sum if any rank has none.
-        power_w = sum(share.power_w for share in shares) / len(shares)
+        whole = together(shares)
+        power_w, energy_j = whole.power_w, whole.joules
         if (reading := controller.latest) is None or math.isnan(power_w):
             return {}
         metrics = {
@@ -127,7 +128,7 @@ class PowerMonitor(Callback):
             metrics["throttle/pause_s"] = pause_s
         if self.throttler.predicted_w is not None:
             metrics["throttle/predicted_w"] = self.throttler.predicted_w
-        if not math.isnan(energy_j := sum(share.joules for share in shares)) and step.tokens:
+        if not math.isnan(energy_j) and step.tokens:
             metrics["energy/joules_per_token"] = energy_j / step.tokens
             self._joules += energy_j
             self._tokens += step.tokens
