@@ -7,13 +7,19 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # A portable llama.cpp library, without the parts that the export check does not use.
 LLAMA_BUILD := -DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_OPENMP=OFF -DLLAMA_OPENSSL=OFF
 
-.PHONY: train test lint install llama
+.PHONY: train test lint install llama package docs
 
 train: install
 	$(BIN)/python scripts/train.py +experiment=gateskip $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+package: install
+	$(BIN)/python -m pytest -m package tests/test_package.py
+
+docs: install
+	$(BIN)/python scripts/reference.py > docs/reference.md
 
 lint: install
 	$(BIN)/ruff check .

@@ -22,10 +22,10 @@ from benchmarks import step as steps
 from benchmarks.shapes import DENSE, Shapes, write_model, write_text
 from benchmarks.timing import Figures, device
 from megaplug import ThrottleConfig
+from megaplug.callback import Callback, Metrics, Step
 from megaplug.config.throttle import FEWEST_READINGS
+from megaplug.energy.monitor import PowerMonitor
 from megaplug.energy.telemetry import PERIOD_S, Poller, Reading, open_sensor
-from megaplug.training.callbacks import Callback, Metrics, Step
-from megaplug.training.callbacks.power import PowerMonitor
 
 UNDER = 0.99  # the share of readings that must be under the limit
 Trial = Generator[None, Step, None]

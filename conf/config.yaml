@@ -1,10 +1,6 @@
-# Every key and its default comes from the dataclasses in megaplug/config, as `schema`.
-# docs/configuration.md describes them.
+# The commands' config. docs/reference.md describes its keys.
 defaults:
-  - schema
-  - model: null
-  - gateskip: null
-  - optim: null
+  - megaplug
   - _self_
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -16,13 +12,12 @@ hydra:
     template: |
       megaplug: fine-tune a language model that learns which tokens may skip which branches.
 
-        python scripts/train.py +experiment=gateskip
-        python scripts/train.py +experiment=gateskip data.train=my.jsonl train.steps=200
-        python scripts/generate.py model.model_name_or_path=RUN/model 'generate.prompts=["Once"]'
+        megaplug train +experiment=gateskip data.train=my.jsonl train.steps=200
+        megaplug train -m +experiment=gateskip gateskip.budget_end=0.9,0.8 optim.lr=1e-4,3e-4
+        megaplug generate model.model_name_or_path=RUN/model 'generate.prompts=["Once"]'
 
-      Config groups, chosen as group=option:
+      Config groups, chosen as model=OPTION. experiment and sweep take a plus: +experiment=OPTION.
 
       $APP_CONFIG_GROUPS
-      Keys, set as key=value (see docs/configuration.md):
-
-      $CONFIG
+      Any key is set as key=value. `--cfg job` shows them all, and docs/reference.md describes them.
+      `--config-dir DIR` adds your own options.

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from megaplug.callback import Callback, Step
 from megaplug.config import (
     ChunkLossPlanConfig,
     GateSkipConfig,
@@ -18,15 +19,19 @@ if TYPE_CHECKING:
     from megaplug.kernels.sampler import sample
     from megaplug.losses.chunked import linear_cross_entropy
     from megaplug.model_folder import load, save
+    from megaplug.plugins.hf_trainer import TrainerCallback
 
 __version__ = "0.1.0"
 __all__ = [
+    "Callback",
     "ChunkLossPlanConfig",
     "GateSkipConfig",
     "LossArguments",
     "MegaplugError",
     "ModelArguments",
+    "Step",
     "ThrottleConfig",
+    "TrainerCallback",
     "attach",
     "linear_cross_entropy",
     "load",
@@ -36,6 +41,7 @@ __all__ = [
 
 # These need torch, which takes seconds to import. `--help` and config errors do not wait for it.
 _LAZY = {
+    "TrainerCallback": "megaplug.plugins.hf_trainer",
     "attach": "megaplug.attachment",
     "linear_cross_entropy": "megaplug.losses.chunked",
     "load": "megaplug.model_folder",

@@ -1,33 +1,61 @@
 """The `megaplug` command."""
 
+import importlib
+import logging
 import sys
+from collections.abc import Callable
+
+from megaplug.errors import MegaplugError, import_extra
 
 _USAGE = """usage: megaplug COMMAND [...]
 
-  train      fine-tunes a model: megaplug train +experiment=gateskip
+  train      fine-tunes a model, then scores, samples and exports it
   eval       scores a model
   generate   samples from a model
   export     writes a model's GGUF
+  report     ranks a sweep's jobs, and plots quality against compute
+  dashboard  saves a W&B workspace
+  lm-eval    scores a model at a budget on lm-evaluation-harness's tasks
   energy     simulate, replay, fit and restore
 
-Each takes --help."""
+  megaplug train +experiment=gateskip
+  megaplug train +experiment=sft data.train=chats.jsonl lora.enabled=true optim.lr=1e-3
+  megaplug report multirun/DATE/TIME
+
+Each takes --help, and `megaplug train --help` lists the config groups."""
 
 
 def main() -> None:
-    command = sys.argv[1] if sys.argv[1:] else ""
-    if command == "energy":
-        from megaplug.app import energy
-
-        energy.main(sys.argv[2:])
-    elif command in ("train", "eval", "generate", "export"):
+    command, arguments = sys.argv[1] if sys.argv[1:] else "", sys.argv[2:]
+    if command in ("train", "eval", "generate", "export"):
         from megaplug.app import cli
 
         del sys.argv[1]
         cli.main(command, [sys.executable, "-m", "megaplug", command])
+    elif command in ("energy", "report", "dashboard"):
+        logging.basicConfig(format="%(message)s")
+        parser = importlib.import_module(f"megaplug.app.{command}").parser()
+        options = parser.parse_args(arguments)
+        _worded(lambda: options.run(options))
+    elif command == "lm-eval":
+        harness = "megaplug.plugins.harness"
+        _worded(lambda: import_extra(harness, "lm-eval", "megaplug lm-eval").main(arguments))
     elif command in ("-h", "--help"):
         print(_USAGE)
     else:
         sys.exit(f"Error: there is no command {command!r}.\n\n{_USAGE}" if command else _USAGE)
+
+
+def _worded(run: Callable[[], None]) -> None:
+    try:
+        run()
+    except MegaplugError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        where = f"cannot write {error.filename}: {error.strerror}." if error.filename else error
+        sys.exit(f"Error: {where}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -6,29 +6,44 @@ optimizer last: one built before sharding holds parameters that are no longer th
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from megaplug.balance import Balancer
-from megaplug.config import ChunkLossPlanConfig, GateSkipConfig, LossArguments
+from megaplug.config import (
+    ChunkLossPlanConfig,
+    GateSkipConfig,
+    LossArguments,
+    OptimConfig,
+    ThrottleConfig,
+)
+from megaplug.config.checking import Section, section
+from megaplug.energy.own_loop import OwnLoopMonitor
 from megaplug.errors import ModelError
 from megaplug.gateskip.calibration import calibrate
 from megaplug.gateskip.gates import gates_of, install_gates
 from megaplug.gateskip.priming import prime
+from megaplug.gateskip.statistics import staged_statistics
 from megaplug.losses.normalisation import StepSize
+from megaplug.models.adapters import base_of
 from megaplug.objective import Objective
 from megaplug.teacher import Teacher
+
+GATE_LR = OptimConfig().gate_lr
+
+Block = TypeVar("Block", bound=Section)
 
 
 class Attachment:
     """What `attach` returns: the gates, and the calls that a training loop makes."""
 
-    def __init__(self, model: Any, objective: Objective) -> None:
+    def __init__(self, model: Any, objective: Objective, monitor: OwnLoopMonitor | None) -> None:
         self.gates = objective.gates
         self._steps_done = 0
         self._model = model
         self._objective = objective
+        self._monitor = monitor
 
     @property
     def steps_done(self) -> int:
@@ -46,6 +61,26 @@ class Attachment:
         """Each router's (experts,) tokens in the last step, over all ranks, by its branch."""
         balancer = self._objective.balancer
         return {} if balancer is None else balancer.last_step
+
+    def parameter_groups(self, gate_lr: float = GATE_LR) -> list[dict[str, Any]]:
+        """For an optimizer: what is trained, with the gates apart. Call it after sharding."""
+        gates = [] if self.gates is None else list(self.gates.parameters())
+        known = set(map(id, gates))
+        rest = [p for p in self._model.parameters() if p.requires_grad and id(p) not in known]
+        groups: list[dict[str, Any]] = [
+            {"params": rest},
+            {"params": gates, "lr": gate_lr, "weight_decay": 0.0},
+        ]
+        return [group for group in groups if group["params"]]
+
+    def state_dict(self) -> dict[str, Any]:
+        """As JSON, what a checkpoint needs beside the model's own state dict."""
+        return {"steps_done": self.steps_done, "gates": self.gates and self.gates.progress()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.steps_done = state["steps_done"]
+        if self.gates is not None:
+            self.gates.resume(state["gates"])
 
     def prime(self, batch: Mapping[str, Tensor]) -> None:
         """Starts the gates' biases from how much each branch matters on a small batch.
@@ -65,14 +100,22 @@ class Attachment:
     def end_step(self) -> dict[str, float]:
         """Moves the budget, threshold and router biases; returns the step's figures over all ranks.
 
-        Call it once a step on every rank, after the last backward pass.
+        Call it once a step on every rank, after the optimizer's. The throttler may pause here.
         """
-        return self.queue_end_step()[1]()
+        metrics = self.queue_end_step()[1]()
+        if self._monitor is not None:
+            tokens = int(metrics["train/tokens"])
+            metrics |= self._monitor.end_step(self.steps_done, tokens, self._model.device)
+        return metrics
+
+    def close(self) -> dict[str, float]:
+        """Stops the throttler, and returns its figures. Exiting stops it too."""
+        return {} if self._monitor is None else self._monitor.close()
 
     def queue_end_step(
         self, finite: Tensor | None = None
     ) -> tuple[Tensor, Callable[[], dict[str, float]]]:
-        """`end_step` without the wait: whether to apply the step, and its figures' reader.
+        """`end_step` without wait or throttler: whether to apply the step, and a metrics reader.
 
         `finite` says whether the gradients are. If they or the loss are not, only the budget moves.
         """
@@ -82,9 +125,10 @@ class Attachment:
         if self.gates is not None:
             self.gates.end_step(self.steps_done, sound)
         budget = 1.0 if self.gates is None else self.gates.budget
+        skipping = dict if self.gates is None else staged_statistics(self.gates)
         balancer = self._objective.balancer
         balance = dict if balancer is None else balancer.end_step(sound)
-        return sound, lambda: {**terms(), "gateskip/budget": budget, **balance()}
+        return sound, lambda: {**terms(), "gateskip/budget": budget, **skipping(), **balance()}
 
     def calibrate(self, batches: Sequence[Mapping[str, Tensor]]) -> float:
         """Sets the threshold so that the budget is kept on these batches; returns the share kept.
@@ -98,27 +142,35 @@ class Attachment:
 def attach(
     model: Any,
     *,
-    gateskip: GateSkipConfig | None = None,
-    chunk_loss: ChunkLossPlanConfig | None = None,
-    loss: LossArguments | None = None,
+    gateskip: GateSkipConfig | Mapping[str, Any] | None = None,
+    chunk_loss: ChunkLossPlanConfig | Mapping[str, Any] | None = None,
+    loss: LossArguments | Mapping[str, Any] | None = None,
+    throttle: ThrottleConfig | Mapping[str, Any] | None = None,
 ) -> Attachment:
     """Changes a transformers causal language model in place.
 
     Called with `labels`, the model then returns the total loss: cross-entropy, the gates' penalty
     and the router term. With `chunk_loss` such a call returns no logits. Without `labels` it
-    returns logits as before, through the gates.
+    returns logits as before, through the gates. Each technique takes its dataclass, or a mapping
+    of that one's fields, such as a block of a Hydra config.
 
     Args:
         gateskip: adds gates. A model from `megaplug.load` keeps the ones that it has, and
             without this argument stays at its saved budget.
         chunk_loss: computes the head and cross-entropy in chunks of tokens.
         loss: how the cross-entropy is normalised, and how routers are balanced.
+        throttle: reads the GPU's power from the second step on, and may act on it.
     """
+    model = base_of(model)
     if isinstance(model.forward, Objective):
         raise ModelError("This model is attached already. Call attach once, with every technique.")
-    loss = loss or LossArguments()
+    gateskip = _given("gateskip", GateSkipConfig, gateskip)
+    chunk_loss = _given("chunk_loss", ChunkLossPlanConfig, chunk_loss)
+    loss = _given("loss", LossArguments, loss) or LossArguments()
+    throttle = _given("throttle", ThrottleConfig, throttle)
     # Made before anything is changed, so that what it refuses leaves the model as it was.
     objective = Objective(model, loss, chunk_loss)
+    monitor = OwnLoopMonitor(throttle) if throttle and throttle.enabled else None
     if gateskip is not None and gateskip.enabled:
         teacher = Teacher(model, gateskip.distill_weight) if gateskip.distill_weight else None
         install_gates(model, gateskip)
@@ -127,4 +179,8 @@ def attach(
     if objective.routers:
         objective.balancer = Balancer(model, objective.routers, loss.router_bias_update_rate)
     model.forward = objective
-    return Attachment(model, objective)
+    return Attachment(model, objective, monitor)
+
+
+def _given(name: str, kind: type[Block], value: Any) -> Block | None:
+    return None if value is None else section(name, kind, value)

@@ -1,5 +1,8 @@
 """The errors that a user can mend. The commands print them as one message, without a traceback."""
 
+import importlib
+from typing import Any
+
 
 class MegaplugError(Exception):
     """Base of every error whose message is meant for the user."""
@@ -51,6 +54,17 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+def import_extra(module: str, extra: str, user: str) -> Any:
+    """A module that only one of megaplug's extras installs, for the key or command `user`."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{user} needs {error.name}, which is not installed. Install megaplug with its "
+            f"{extra} extra: in a checkout, pip install '.[{extra}]'."
+        ) from None
 
 
 def refuse_newer_format(where: object, found: int, known: int, error: type[MegaplugError]) -> None:

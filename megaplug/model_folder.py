@@ -19,6 +19,7 @@ from megaplug.config import GateSkipConfig, ModelArguments
 from megaplug.errors import ConfigError, ModelError, refuse_newer_format
 from megaplug.gateskip.budgets import nearest_budget
 from megaplug.gateskip.gates import ATTRIBUTE, Gates, gates_of, install_gates
+from megaplug.models.adapters import Merger, base_of
 from megaplug.models.checkpoint import optional_file
 from megaplug.models.loading import load_config, load_weights
 from megaplug.models.remote_code import carry_code
@@ -34,6 +35,7 @@ FORMAT_VERSION = 3
 MANIFEST = "megaplug.json"
 GATE_WEIGHTS = "gateskip.safetensors"
 SETTLED = "settled.safetensors"
+ADAPTER = "adapter"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +81,12 @@ def load(
 
 
 def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
-    """Writes a model and its gates to a new folder. Every rank must call it, and rank 0 writes."""
+    """Writes a model and its gates to a new folder. Every rank must call it, and rank 0 writes.
+
+    LoRA adapters are merged into the weights that are written, and also kept in `adapter/`.
+    """
+    model = base_of(model)
+    merger = Merger.of(model)
     state, prefix = unique_state(model), f"{ATTRIBUTE}."
     of_gates = {
         name.removeprefix(prefix): state.pop(name)
@@ -89,14 +96,19 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
     gate_weights, parts = gathered(of_gates), gathered_parts(state)
     try:
         if ranks.rank() == 0:
-            _write(model, parts, gate_weights, Path(folder).absolute(), tokenizer)
+            _write(model, parts, merger, gate_weights, Path(folder).absolute(), tokenizer)
     finally:
         for _ in parts if ranks.world_size() > 1 else ():
             pass  # the other ranks gather each one, whatever has become of the writing
 
 
 def _write(
-    model: Any, parts: Parts, gate_weights: dict[str, Tensor], folder: Path, tokenizer: Any
+    model: Any,
+    parts: Parts,
+    merger: Merger,
+    gate_weights: dict[str, Tensor],
+    folder: Path,
+    tokenizer: Any,
 ) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise ModelError(f"{folder} exists already. Save to a new or empty folder.")
@@ -104,7 +116,9 @@ def _write(
     version = 3 if gates and gates.config.kind != "scalar" else 2 if has_added_biases(model) else 1
     manifest: dict[str, Any] = {"format_version": version, "gateskip": None}
     with publishing(folder) as draft:
-        save_parts(model, parts, draft)
+        save_parts(model, map(merger, parts), draft)
+        if merger.factors:
+            merger.save_adapter(model.peft_config, draft / ADAPTER)
         carry_code(model.config, draft)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
@@ -118,9 +132,9 @@ def _write(
             }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         # safetensors writes for the owner alone, whatever the umask.
-        for file in draft.glob("*.safetensors"):
+        for file in draft.rglob("*.safetensors"):
             shutil.copymode(draft / MANIFEST, file)
-        make_durable(*draft.iterdir())
+        make_durable(*draft.rglob("*"))
 
 
 def add_settled(folder: Path, constants: Constants) -> None:

@@ -116,6 +116,7 @@ class Objective:
                 z_loss,
                 divergence,
                 (targets >= 0).sum(),
+                loss.new_ones(()) * scales.router,  # its share of a step
             ]
             sums = torch.stack([term.detach().double() for term in terms])
             self._sums = sums if self._sums is None else self._sums + sums
@@ -129,19 +130,22 @@ class Objective:
         Returns whether there were targets and a finite loss, and a function that reads the terms.
         """
         if self._sums is None:
-            self._sums = torch.zeros(len(_METRICS) + 1, dtype=torch.float64, device=self._device)
+            self._sums = torch.zeros(len(_METRICS) + 2, dtype=torch.float64, device=self._device)
         sums = ranks.summed(self._sums)
+        announced = self.step is not None
         staged, self._sums, self.step = Staged(sums), None, None
         unused = {"router/aux_loss": not self.router_coef, "train/z_loss": not self.options.z_loss}
         unused["train/kl"] = self.teacher is None
 
         def read() -> dict[str, float]:
-            *terms, targets = staged.read().tolist()
+            *terms, targets, shares = staged.read().tolist()
+            # Without `begin_step`, the loop divides the losses in a way that is not known here.
+            whole = ranks.world_size() if announced else shares or 1
             named = zip(_METRICS, terms, strict=True)
-            metrics = {key: term / ranks.world_size() for key, term in named if not unused.get(key)}
+            metrics = {key: term / whole for key, term in named if not unused.get(key)}
             return {**metrics, "train/tokens": int(targets)}
 
-        return sums[0].isfinite() & (sums[-1] > 0), read
+        return sums[0].isfinite() & (sums[-2] > 0), read
 
     def _token_loss(
         self, inputs: dict[str, Any], targets: Tensor, weights: Tensor, count: Staged | int | None

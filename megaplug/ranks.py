@@ -1,5 +1,6 @@
 """This process's place among the ranks. Without a process group it is rank 0 of 1."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -24,7 +25,7 @@ def summed(values: torch.Tensor) -> torch.Tensor:
     if world_size() == 1:
         return values
     total = values.clone()
-    dist.all_reduce(total)
+    dist.all_reduce(total, group=_host_group() if total.is_cpu else None)
     return total
 
 
@@ -41,7 +42,7 @@ def highest(values: Sequence[int]) -> list[int]:
     """Each value's highest over all ranks, found on the CPU. Every rank must call it."""
     found = torch.tensor(values, dtype=torch.int64, device="cpu")
     if world_size() > 1:
-        dist.all_reduce(found, dist.ReduceOp.MAX)
+        dist.all_reduce(found, dist.ReduceOp.MAX, _host_group())
     return found.tolist()
 
 
@@ -55,8 +56,18 @@ def from_first(work: Callable[[], Result], group: Any = None) -> Result:
             outcome[0] = work()
         except MegaplugError as error:
             outcome[1] = error
-    dist.broadcast_object_list(outcome, 0, group, torch.device("cpu"))
+    dist.broadcast_object_list(outcome, 0, group or _host_group(), torch.device("cpu"))
     if outcome[1] is not None:
         raise outcome[1]
     result: Result = outcome[0]
     return result
+
+
+def _host_group() -> Any:
+    """For tensors on the CPU: the default group, unless that is a user's of NCCL alone."""
+    return None if "cpu:" in dist.get_backend_config() else _gloo_beside(dist.group.WORLD)
+
+
+@functools.lru_cache(maxsize=1)
+def _gloo_beside(_: Any) -> Any:
+    return dist.new_group(backend="gloo")

@@ -27,4 +27,8 @@ def redacted(text: str) -> str:
 
 
 def redacted_json(value: Any) -> Any:
-    return json.loads(redacted(json.dumps(value)))
+    return json.loads(redacted(json.dumps(value)), object_hook=_without_secrets)
+
+
+def _without_secrets(mapping: dict[str, Any]) -> dict[str, Any]:
+    return {key: HIDDEN if names_a_secret(key) else value for key, value in mapping.items()}

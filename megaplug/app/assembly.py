@@ -35,10 +35,12 @@ def assemble(setting: Setting, device: torch.device) -> tuple[Any, Attachment, b
     first = given.budget if given else job.gateskip.budget_start
     held = dataclasses.replace(job.gateskip, budget_start=first, budget_warmup_steps=1)
     attachment = setting.attach(model, held)
+    # Before the adapters, which give the weights other names than they have in the files.
+    fill = hollow.filler(model) if hollow else lambda _: None
+    setting.add_adapters(model)
     if hollow and (teacher := model.forward.teacher):
         _fill_teacher(setting, hollow, teacher, device)
     speed.prepare(setting, model, device)
-    fill = hollow.filler(model) if hollow else lambda _: None
     shard(model, device, setting.dtype, job.parallel, fill)
     return model, attachment, given is not None
 

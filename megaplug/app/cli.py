@@ -1,7 +1,6 @@
 """The way in from a command line. Nothing outside this package imports Hydra."""
 
 import argparse
-import dataclasses
 import os
 import shlex
 import signal
@@ -11,34 +10,26 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megaplug.app import overrides, signals, sizing
+from megaplug.app import groups, overrides, signals, sweeping
+from megaplug.app.groups import CONF
 from megaplug.config import JobConfig
+from megaplug.config.checking import is_target
 from megaplug.errors import ConfigError, MegaplugError, Stopped
 from megaplug.redaction import names_a_secret, redacted
+from megaplug.reporting.run_folder import RunFolder
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has the configs inside the package, a checkout beside it.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-
+_EXTRAS = {"hydra/sweeper/optuna": "optuna", "hydra/launcher/submitit": "slurm"}
 _SECRET_IGNORED = "Warning: {} is ignored, and kept out of the run's files. Set HF_TOKEN instead."
 
 
 def register() -> None:
-    """Gives Hydra the dataclasses' defaults, and the resolvers that experiments use.
-
-    The defaults go in as a plain mapping. A structured schema would refuse the model's extra keys,
-    and its messages do not say what is allowed.
-    """
-    ConfigStore.instance().store(name="schema", node=dataclasses.asdict(JobConfig()))
-    OmegaConf.register_new_resolver("by_machine", sizing.by_machine, replace=True)
-    OmegaConf.register_new_resolver("share_of", sizing.share_of, replace=True)
+    groups.register("schema")  # for a user's primary config. In another app the name may be taken.
 
 
 def to_job(composed: DictConfig) -> JobConfig:
@@ -69,26 +60,41 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
     started_as = started_as or [sys.executable, sys.argv[0]]
     program = [*started_as, *_config_flags()]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # has Hydra raise its errors, so that we can word them
-    failures, sweeps, process = [], [], os.getpid()
+    failures, sweeps, process, typed = [], [], os.getpid(), sys.argv[1:]
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
-    def run(composed: DictConfig) -> None:
+    def run(composed: DictConfig) -> float | None:
         register()  # a launcher may have brought this function to a new process
-        if (settings := HydraConfig.get()).mode == RunMode.MULTIRUN:
-            sweeps.append(os.path.abspath(settings.sweep.dir))
+        if swept := (settings := HydraConfig.get()).mode == RunMode.MULTIRUN:
+            sweeps.append((os.path.abspath(settings.sweep.dir), settings.sweeper.get("direction")))
         try:
             with signals.raising():
-                _start(command, to_job(composed), settings, program)
-        except MegaplugError as error:  # caught here, so that a sweep's other jobs still run
-            print(f"Error: {redacted(str(error))}", file=sys.stderr)
-            failures.append(error)
+                job = to_job(composed)
+                if swept:
+                    sweeping.name_in_wandb(job, settings, typed)
+                return _start(command, job, settings, program)
+        except Exception as error:
+            if not swept:
+                raise
+            # Caught here, so that the sweep's other jobs still run.
+            failures.append(sweeping.explained(error, RunFolder(Path(settings.runtime.output_dir))))
+            print(f"Error: {redacted(failures[-1])}", file=sys.stderr)
             if os.getpid() != process:
                 raise
+            return None
 
     try:
-        run()
+        try:
+            run()
+        except ValueError:  # Optuna has no best trial to name
+            if not 0 < len(failures) == len(sweeps):
+                raise
+        if len(sweeps) > 1 and command in ("train", "eval"):
+            from megaplug.app.report import report
+
+            report(Path(sweeps[0][0]), highest="maximize" in str(sweeps[0][1]))
     except KeyboardInterrupt as error:
-        print("Interrupted.", *(_repeating(started_as, s) for s in sweeps[:1]), file=sys.stderr)
+        print("Interrupted.", *(_repeating(started_as, s) for s, _ in sweeps[:1]), file=sys.stderr)
         sys.exit(128 + (error.signal if isinstance(error, Stopped) else signal.SIGINT))
     except MegaplugError as error:
         sys.exit(f"Error: {redacted(str(error))}")
@@ -98,7 +104,9 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
             "the whole for the shell: \"model.freeze=['model.layers.{0-3}']\""
         )
     except HydraException as error:
-        sys.exit(f"Error: {str(error).partition('Config search path')[0].strip()}")
+        message = str(error).partition("Config search path")[0].strip()
+        extras = (extra for group, extra in _EXTRAS.items() if f"not find '{group}" in message)
+        sys.exit(" ".join([f"Error: {message}", *map("\nInstall the {} extra.".format, extras)]))
     except OSError as error:  # reading has errors of its own, so this is about writing
         sys.exit(f"Error: {error}. Check that hydra.run.dir can be written to, and has room.")
     if failures:
@@ -124,15 +132,21 @@ def _config_flags() -> list[str]:
     return [f"--config-{name}={flags[name]}" for name in ("dir", "name", "path") if flags[name]]
 
 
-def _start(command: str, job: JobConfig, settings: Any, program: list[str]) -> None:
+def _start(command: str, job: JobConfig, settings: Any, program: list[str]) -> float | None:
+    """Returns the job's objective."""
     # These bring torch, which `--help` and a wrong value do not wait for.
     from megaplug.app import launch, saved_model, train
 
-    folder, sweeping = Path(settings.runtime.output_dir), settings.mode == RunMode.MULTIRUN
-    if not launch.join_submitit() and sweeping and launch.launched_externally():
+    folder, swept = Path(settings.runtime.output_dir), settings.mode == RunMode.MULTIRUN
+    if not launch.join_submitit() and swept and launch.launched_externally():
         raise ConfigError("A sweep cannot run under torchrun. Start it with parallel.nproc.")
+    if job.callbacks or is_target(job.data.train) or is_target(job.data.eval):
+        given = [s.path for s in settings.runtime.config_sources if s.provider == "command-line"]
+        sys.path += [place for place in (*given, settings.runtime.cwd) if place not in sys.path]
     if command == "train":
         searched = [one for one in settings.overrides.hydra if "hydra.searchpath=" in one]
         train.run(job, folder, [*program, *settings.overrides.task, *searched])
     elif launch.is_first_process():  # the other commands use one device
         saved_model.run(command, job, folder)
+    searches = swept and settings.runtime.choices["hydra/sweeper"] != "basic"
+    return sweeping.objective_of(job, RunFolder(folder), searches and launch.is_first_process())

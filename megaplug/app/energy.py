@@ -1,35 +1,20 @@
 """`megaplug energy`: the simulator, the predictor's traces, and repair after a kill."""
 
 import argparse
-import logging
 import sys
-from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from megaplug.config import ThrottleConfig
-from megaplug.errors import ConfigError, ControlError, MegaplugError, TelemetryError
+from megaplug.errors import ConfigError, ControlError, TelemetryError
 
 _GPU_NAMES = {"a100": "A100", "h100": "H100, extrapolated from an A100"}
 
 
-def main(arguments: Sequence[str]) -> None:
-    options = _parser().parse_args(arguments)
-    logging.basicConfig(format="%(message)s")
-    try:
-        options.run(options)
-    except MegaplugError as error:
-        sys.exit(f"Error: {error}")
-    except OSError as error:
-        sys.exit(f"Error: cannot write {error.filename}: {error.strerror}.")
-    except KeyboardInterrupt:
-        sys.exit(130)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("megaplug energy", description="See docs/energy.md.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+def parser() -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser("megaplug energy", description="See docs/energy.md.")
+    commands = made.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Any) -> Any:
         added = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
@@ -66,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, required=True, help="for throttle.predictor_path")
     add("--steps", type=int, default=12_000, help="default: %(default)s, five to ten minutes")
     command(restore)
-    return parser
+    return made
 
 
 # Each command imports for itself, so that `--help` does not wait for torch.

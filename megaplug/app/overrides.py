@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -22,7 +23,7 @@ def mended(argument: str) -> str:
     if (match := _SETTING.fullmatch(argument)) is None:
         return argument
     plus, key, value = match["plus"], match["key"], match["value"]
-    if not _parses(argument) and not value.startswith(("[", "{", "'", '"')):
+    if not _parsed(argument) and not value.startswith(("[", "{", "'", '"')):
         value = "'" + value.replace("'", "\\'") + "'"
     if not plus and not key.startswith("hydra.") and not _in_schema(key):
         plus = "++"
@@ -41,12 +42,17 @@ def is_secret(argument: str) -> bool:
     return bool(match and match["key"].startswith("model.") and names_a_secret(match["key"][6:]))
 
 
-def _parses(argument: str) -> bool:
+def fixed_keys(arguments: Sequence[str]) -> set[str]:
+    """Those that the arguments set, and do not sweep."""
+    parsed = filter(None, map(_parsed, arguments))
+    return {one.get_key_element() for one in parsed if not one.is_sweep_override()}
+
+
+def _parsed(argument: str) -> Any:
     try:
-        OverridesParser.create().parse_overrides([argument])
+        return OverridesParser.create().parse_overrides([argument])[0]
     except HydraException:
-        return False
-    return True
+        return None
 
 
 def _in_schema(key: str) -> bool:

@@ -12,6 +12,7 @@ from megaplug.app import speed, ungating
 from megaplug.app.exporting import export_obstacle
 from megaplug.app.launch import count_ranks, local_device
 from megaplug.app.setting import Setting, check_row_length, check_token_ids, context_of, settle
+from megaplug.app.user_callbacks import check_targets
 from megaplug.config import JobConfig
 from megaplug.data.corpus import build_corpus
 from megaplug.data.packing import Packs
@@ -65,6 +66,7 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
         )
     if job.throttle.enabled and job.throttle.predictor_path:
         PowerPredictor.pretrained(job.throttle)
+    check_targets(job)
     setting, skeleton = settle(_without_new_teacher(job), folder, world_size)
     _rehearse(setting, skeleton)
     reason = export_obstacle(setting, skeleton) if job.export.enabled else None
@@ -129,6 +131,9 @@ def _rehearse(setting: Setting, skeleton: Any) -> None:
     speed.check(setting, skeleton, local_device())
     freeze(skeleton, job.model.freeze)
     setting.attach(skeleton, job.gateskip)
+    if job.lora.enabled and job.model.from_scratch:
+        raise ConfigError("lora.enabled cannot be true for a new model, whose weights are random.")
+    setting.add_adapters(skeleton)
     if not any(parameter.requires_grad for parameter in skeleton.parameters()):
         raise ConfigError("model.freeze leaves nothing to train. Allowed: narrower patterns.")
 
@@ -145,6 +150,9 @@ def _announce(plan: Plan, skeleton: Any) -> None:
         job.train.precision.replace("auto", "bf16" if plan.setting.dtype.itemsize == 2 else "fp32"),
         "Triton" if serves(device) else "PyTorch reference",
     )
+    if job.lora.enabled:
+        trained, total = skeleton.num_parameters(only_trainable=True), skeleton.num_parameters()
+        log.info("With LoRA, %s of %s weights are trained.", f"{trained:,}", f"{total:,}")
     if job.model.from_scratch:
         log.info("The model is new: %s random weights.", f"{skeleton.num_parameters():,}")
     log.info(

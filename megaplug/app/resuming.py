@@ -2,18 +2,20 @@
 
 import dataclasses
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from megaplug.app.launch import count_ranks
+from megaplug.callback import Metrics
 from megaplug.config import JobConfig
+from megaplug.config.checking import flat_config
+from megaplug.data.sources import name_of
 from megaplug.errors import CheckpointError, ConfigError
 from megaplug.redaction import redacted_json
 from megaplug.reporting.run_folder import RunFolder
-from megaplug.training.callbacks import Metrics
 from megaplug.training.checkpoints import folders
 from megaplug.training.checkpoints.folders import Checkpoint
 
@@ -22,10 +24,11 @@ _HOW_IT_RUNS = (
     *("train.micro_batch_size", "train.compile", "train.recompute", "train.profile_steps"),
     *("train.max_bad_steps", "model.enable_chunk_loss", "model.chunkloss_plan.*"),
     *("model.attn_implementation", "model.trust_remote_code", "data.max_record_chars"),
+    *("report.*", "sweep.*", "callbacks.*"),
 )
 _AFTER_TRAINING = ("eval.*", "generate.*", "export.*", "gateskip.settle_steps")
 # These are compared by the rows that they give, so files may move.
-_TEXT = ("data.train", "data.eval", "data.held_out_share", "data.*_field")
+_TEXT = ("data.train*", "data.eval*", "data.held_out_share", "data.*_field")
 _MODEL = "model.model_name_or_path"
 _INSTEAD = (
     " To train on from it, name it or one of its checkpoints as checkpoint.resume in a new folder. "
@@ -102,8 +105,8 @@ def require_same_inputs(start: Start, digests: Mapping[str, str], job: JobConfig
         return
     remedy = "To go on all the same, add checkpoint.may_change=[data.train]."
     raise ConfigError(
-        f"data.train: {job.data.train} no longer gives the rows that this run was trained on. "
-        "The text, the tokenizer, or a key that picks or holds out text has changed. "
+        f"data.train: {name_of(job.data.train)} no longer gives the rows that this run was trained "
+        "on. The text, the tokenizer, or a key that picks or holds out text has changed. "
         + ("To train on it, use a new hydra.run.dir." if start.trained else remedy)
     )
 
@@ -182,19 +185,9 @@ def _may_change(job: JobConfig, key: str) -> bool:
 
 
 def _differences(saved: Mapping[str, Any], job: JobConfig, free: tuple[str, ...]) -> str:
-    """A key that the saving release did not have had its default."""
-    before = dict(_flat(described(JobConfig()))) | dict(_flat(saved))
-    now = dict(_flat(described(job)))
+    before, now = (flat_config(JobConfig(), one) for one in (saved, described(job)))
     return ", ".join(
         f"{key} (was {before.get(key)!r}, is {now.get(key)!r})"
         for key in sorted(before.keys() | now.keys())
         if before.get(key) != now.get(key) and not any(fnmatchcase(key, one) for one in free)
     )
-
-
-def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

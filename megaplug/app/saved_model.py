@@ -33,12 +33,14 @@ from megaplug.errors import ConfigError, ExportError
 from megaplug.evaluation.budget_curve import budget_curve
 from megaplug.evaluation.generation import encode_prompts, generate_tokens, texts_of
 from megaplug.evaluation.perplexity import score
+from megaplug.evaluation.token_compute import compute_of
 from megaplug.gateskip.gates import gates_of
 from megaplug.reporting.console import progress_of
 from megaplug.reporting.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
+SHADED_SAMPLES = 8  # each takes a pass
 _OTHER_BUDGETS = {
     "eval": " eval.budgets adds others.",
     "generate": " generate.budget sets another.",
@@ -59,6 +61,8 @@ def evaluate(setting: Setting, model: Any, rows: Sequence[Row], reporter: Report
     if (gates := gates_of(model)) is not None:
         figures |= {"gateskip/kept": result.kept, "gateskip/budget": gates.budget}
     reporter.record(figures | describe(result.expert_loads))
+    if loads := {name: part.tolist() for name, part in result.expert_loads.items()}:
+        setting.folder.write_expert_loads(loads)
     if gates is not None and (budgets := sorted(set(setting.job.eval.budgets), reverse=True)):
         log.info("Scoring and timing it at %d budgets.", len(budgets))
         reporter.record(budget_curve(model, gates, batches, budgets, setting.job.generate))
@@ -74,10 +78,15 @@ def write_samples(setting: Setting, model: Any, reporter: Reporter | None = None
     if figures and reporter is not None:
         reporter.record(figures)
     texts = texts_of(written, setting.tokenizer)
-    if samples := list(zip(config.prompts, texts, strict=True)):
+    samples: list[dict[str, Any]] = []
+    encoded = encode_prompts(config, setting.tokenizer, None)
+    for prompt, text, *tokens in zip(config.prompts, texts, encoded, written, strict=True):
+        log.info("Sample: %s%s%s", prompt, "\n" * config.chat, text)
+        samples.append({"prompt": prompt, "text": text})
+        if (gates := gates_of(model)) is not None and len(samples) <= SHADED_SAMPLES:
+            samples[-1]["compute"] = compute_of(model, gates, setting.tokenizer, *tokens)
+    if samples:
         setting.folder.write_samples(samples)
-    for prompt, text in samples:
-        log.info("Sample: %s%s", prompt, text)
 
 
 def _held_out(setting: Setting, skeleton: Any) -> list[Row]:
@@ -105,7 +114,7 @@ def run(command: str, job: JobConfig, path: Path) -> None:
     with (
         claimed_folder(command, job, path) as folder,
         logging_if(True, folder),
-        Reporter(folder) as reporter,
+        Reporter(folder, draws=job.report.enabled) as reporter,
     ):
         setting, skeleton = settle(job, folder)
         device = local_device()

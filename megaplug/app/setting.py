@@ -18,7 +18,9 @@ from megaplug.data.corpus import training_texts
 from megaplug.data.rows import Row, Rows
 from megaplug.data.tokenizer import fit_tokenizer
 from megaplug.errors import ConfigError, DataError
+from megaplug.gateskip.gates import gates_of
 from megaplug.models import loading
+from megaplug.models.adapters import add_adapters
 from megaplug.models.attention import usable_attention
 from megaplug.reporting.run_folder import RunFolder
 
@@ -46,6 +48,13 @@ class Setting:
         """Perplexity has no use for the model's own loss, so that is not asked for."""
         loss = dataclasses.replace(self.job.model.loss_cfg, loss_type="default")
         return attach(model, chunk_loss=self._plan, loss=loss)
+
+    def add_adapters(self, model: Any) -> None:
+        """After `attach`, so that a teacher is without them."""
+        if self.job.lora.enabled:
+            add_adapters(model, self.job.lora)
+            if (gates := gates_of(model)) is not None:
+                gates.requires_grad_(True)
 
     @property
     def generated_rows(self) -> int:

@@ -19,23 +19,25 @@ from megaplug.app.generated_text import generated_rows
 from megaplug.app.opening import folder_for_training, logging_if, recorded, telling_how_to_resume
 from megaplug.app.preflight import Plan, plan_training
 from megaplug.app.resuming import Start, described, require_same_inputs
+from megaplug.app.user_callbacks import build_callbacks
 from megaplug.attachment import Attachment
+from megaplug.callback import Callback, Metrics
 from megaplug.config import JobConfig
 from megaplug.data.batches import Batch, packed_micro_batches, sample_batch, shuffled_steps
 from megaplug.data.rows import spread
 from megaplug.energy.actuators import ACTUATORS
+from megaplug.energy.monitor import PowerMonitor
 from megaplug.errors import Stopped
 from megaplug.evaluation.perplexity import score
 from megaplug.gateskip.calibration import calibrate
+from megaplug.models import backends
 from megaplug.models.flops import training_flops
 from megaplug.reporting.reporter import Reporter
 from megaplug.reporting.wandb_view import WandbView
-from megaplug.training.callbacks import Callback, Metrics
 from megaplug.training.callbacks.garbage import FrozenHeap
-from megaplug.training.callbacks.gate_statistics import GateStatistics
-from megaplug.training.callbacks.power import PowerMonitor
 from megaplug.training.callbacks.profiler import Profiler
 from megaplug.training.callbacks.speed import Speed
+from megaplug.training.callbacks.validation import Validation
 from megaplug.training.checkpoints import folders
 from megaplug.training.checkpoints.saver import Saver
 from megaplug.training.checkpoints.tensors import read_whole
@@ -100,7 +102,7 @@ def _run_rank(plan: Plan, start: Start, device: torch.device) -> None:
             folder.keep_metrics(start.step, earlier)
         name, history = job.model.model_id, folder.read_metrics()
         wandb = WandbView(job.wandb, name, described(job), folder.path, start.run_id, history)
-        with Reporter(folder, wandb, job.train.steps) as reporter:
+        with Reporter(folder, wandb, job.train.steps, job.report.enabled) as reporter:
             if start.trained:
                 reporter.record(figures)
             else:
@@ -139,7 +141,7 @@ def _train_and_save(
                 attachment.gates.restart(job.gateskip)
 
         batches = _batches(plan, start.rows_done(start.step, job.train.batch_size), device)
-        callbacks = _callbacks(plan, start, model, attachment, device)
+        callbacks = _callbacks(plan, start, model, device)
         with speed.kernels(setting, model), signals.noting() as signal:
             describe = functools.partial(_describe, plan, start, dict(figures), reporter)
             folder = setting.folder.checkpoints
@@ -208,21 +210,28 @@ def _batches(plan: Plan, rows_done: int, device: torch.device) -> Iterator[list[
     )
 
 
-def _callbacks(
-    plan: Plan, start: Start, model: Any, attachment: Attachment, device: torch.device
-) -> list[Callback]:
+def _callbacks(plan: Plan, start: Start, model: Any, device: torch.device) -> list[Callback]:
     config, lengths = plan.setting.job.train, plan.train_rows.lengths
     tokens_around = float((lengths * lengths).sum() / lengths.sum())
     callbacks: list[Callback] = [Speed(training_flops(model, tokens_around), device), FrozenHeap()]
     if config.profile_steps and ranks.rank() == 0 and start.step < config.steps:
         path = plan.setting.folder.trace
         callbacks.append(Profiler(path, config.profile_steps, config.steps, device, start.step))
-    if attachment.gates is not None:
-        callbacks.append(GateStatistics(attachment.gates))
     if (throttle := plan.setting.job.throttle).enabled:
         trace = plan.setting.folder.readings(ranks.rank(), bool(throttle.simulate))
         callbacks.append(PowerMonitor(throttle, device, trace))
-    return callbacks
+    if (every := plan.setting.job.eval.every) and plan.eval_rows:
+        validate = functools.partial(_validate, plan, model, model.config._attn_implementation)
+        callbacks.append(Validation(validate, every, config.steps))
+    return callbacks + build_callbacks(plan.setting.job)
+
+
+def _validate(plan: Plan, model: Any, attention: str) -> Metrics:
+    """Held-out rows are never packed, so they get the model's own `attention`."""
+    with backends.using(model, attention):
+        result = score(model, plan.setting.batches(plan.eval_rows, model.device))
+    kept = {"validation/kept": result.kept} if plan.setting.job.gateskip.enabled else {}
+    return {"validation/loss": result.loss, "validation/perplexity": result.perplexity, **kept}
 
 
 def _after_training(plan: Plan, device: torch.device, reporter: Reporter) -> None:

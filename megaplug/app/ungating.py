@@ -17,6 +17,7 @@ from megaplug.app.setting import Setting
 from megaplug.config import GateSkipConfig, JobConfig, ParallelConfig
 from megaplug.data.batches import shuffled_steps
 from megaplug.data.rows import Row
+from megaplug.data.sources import name_of
 from megaplug.errors import ConfigError
 from megaplug.export import pruning
 from megaplug.export.folding import fold_gates
@@ -71,7 +72,7 @@ def prune(setting: Setting, rows: Sequence[Row], reporter: Reporter) -> Setting:
         "Removing layers %s, and healing for %d steps on data.train, %s.",
         layers,
         job.export.heal_steps,
-        job.data.train,
+        name_of(job.data.train),
     )
     freeze(model, job.model.freeze)  # while its patterns' layers have their numbers
     fold_gates(model)

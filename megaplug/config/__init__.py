@@ -1,4 +1,7 @@
-"""The typed configuration. Nothing here imports torch or Hydra; docs/configuration.md lists it."""
+"""The typed configuration. Nothing here imports torch or Hydra.
+
+The text under each field is its entry in docs/reference.md. `make docs` writes that page.
+"""
 
 from megaplug.config.gateskip import GateSkipConfig
 from megaplug.config.job import (
@@ -8,6 +11,7 @@ from megaplug.config.job import (
     ExportConfig,
     GenerateConfig,
     JobConfig,
+    LoraConfig,
     OptimConfig,
     ParallelConfig,
     TrainConfig,
@@ -25,6 +29,7 @@ __all__ = [
     "GateSkipConfig",
     "GenerateConfig",
     "JobConfig",
+    "LoraConfig",
     "LossArguments",
     "ModelArguments",
     "OptimConfig",

@@ -6,11 +6,14 @@ import math
 import os
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from megaplug.errors import ConfigError
+
+Target = dict[str, Any]  # a user's class or function under `_target_`, and its arguments
+TARGET = "a mapping with a _target_"
 
 _KINDS = {
     bool: "true or false",
@@ -62,6 +65,19 @@ def nearest(key: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(key, list(known), n=1, cutoff=0.0)[0]
 
 
+def flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def flat_config(defaults: "Section", saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A key that the saving release did not have had its default."""
+    return dict(flat(dataclasses.asdict(defaults))) | dict(flat(saved))
+
+
 @dataclass
 class Section:
     """A block of the configuration. Creating one checks every field's type and range.
@@ -86,41 +102,47 @@ class Section:
         return cls(**values)
 
 
-def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
-    kind: Any = field.type
-    optional = isinstance(kind, types.UnionType)
-    if optional:
-        if value is None:
-            return None
-        kind = typing.get_args(kind)[0]
-    if kind == list[float]:
-        return _numbers(field, value)
-    kind = typing.get_origin(kind) or kind
-    if issubclass(kind, Section):
-        return _section(field.name, kind, value)
+Block = TypeVar("Block", bound=Section)
 
+
+def is_target(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("_target_"), str)
+
+
+def allowed(field: dataclasses.Field[Any]) -> str:
+    """A field's values, in words."""
+    kind, *others = _kinds(field)
     rule: Rule = field.metadata.get("rule", Rule())
-    converted = _convert(value, kind)
-    if converted is None or not rule.allows(converted):
+    if kind == list[float]:
+        return f"a list, each item {rule.describe(float)}"
+    words = [rule.describe(typing.get_origin(kind) or kind)]
+    return ", or ".join(words + [TARGET if other == Target else "null" for other in others])
+
+
+def _kinds(field: dataclasses.Field[Any]) -> tuple[Any, ...]:
+    return typing.get_args(field.type) if isinstance(field.type, types.UnionType) else (field.type,)
+
+
+def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
+    kind, *others = _kinds(field)
+    if (value is None and type(None) in others) or (is_target(value) and Target in others):
+        return value
+    rule: Rule = field.metadata.get("rule", Rule())
+    if kind == list[float]:
+        items = value if isinstance(value, list | tuple) else [value]
+        converted = parts = [_convert(item, float) for item in items]
+    elif issubclass(kind := typing.get_origin(kind) or kind, Section):
+        return section(field.name, kind, value)
+    else:
+        parts = [converted := _convert(value, kind)]
+    if not all(part is not None and rule.allows(part) for part in parts):
         shown = "null" if value is None else repr(value)
-        allowed = rule.describe(kind) + (", or null" if optional else "")
-        raise ConfigError(f"{field.name} cannot be {shown}. Allowed: {allowed}.")
+        raise ConfigError(f"{field.name} cannot be {shown}. Allowed: {allowed(field)}.")
     return converted
 
 
-def _numbers(field: dataclasses.Field[Any], value: Any) -> list[float]:
-    rule: Rule = field.metadata["rule"]
-    numbers = [
-        _convert(item, float) for item in (value if isinstance(value, list | tuple) else [value])
-    ]
-    if not all(number is not None and rule.allows(number) for number in numbers):
-        raise ConfigError(
-            f"{field.name} cannot be {value!r}. Allowed: a list, each item {rule.describe(float)}."
-        )
-    return numbers
-
-
-def _section(name: str, kind: type[Section], value: Any) -> Section:
+def section(name: str, kind: type[Block], value: Any) -> Block:
+    """`value` as that dataclass, if it is one or a mapping of its fields."""
     if isinstance(value, kind):
         return value
     if not isinstance(value, Mapping):

@@ -10,23 +10,42 @@ LOWEST_BUDGET = 0.01
 @dataclass
 class GateSkipConfig(Section):
     n_embd: int | None = option(None, at_least=1)
+    """The model's width; checked if given."""
     sparsity_lambda: float = option(0.1, at_least=0)
+    """Weight of the mean squared gate in the loss."""
     budget_start: float = option(1.0, at_least=0, at_most=1)
+    """Share of skippable FLOPs kept at first."""
     budget_end: float = option(0.8, at_least=0, at_most=1)
+    """The share kept at last; a budget is never below 0.01."""
     budget_warmup_steps: int = 1000
+    """Steps from the one to the other; 0 or less starts at the end."""
     _: KW_ONLY
     enabled: bool = True
+    """Adds the gates."""
     bias_init: float = option(3.0, at_least=-10, at_most=10)
+    """A new gate's bias."""
     flop_weighted_penalty: bool = False
+    """Weights each branch's penalty by its FLOPs."""
     mask_in_training: bool = False
+    """Skips during training too, not only at inference."""
     calibration_rows: int = option(64, at_least=1)
+    """Training rows on which the saved thresholds are set."""
     kind: str = option("scalar", choices=("scalar", "vector", "random", "branch"))
+    """All but `scalar` are controls. `vector` is the paper's, with a threshold a branch."""
     mask_gradient: str = option("straight_through", choices=("straight_through", "sampled"))
+    """How a mask teaches its gate. Vector gates learn from none."""
     noise_steps: int = option(0, at_least=0)
+    """Steps over which the noise of sampled masks fades, after the budget has fallen."""
     priming_tokens: int = option(0, at_least=0)
+    """Tokens on which the training command measures each branch, to start new biases from."""
     distill_weight: float = option(0.0, at_least=0, at_most=1)
+    """The share of the loss that is the KL divergence from the model as given; 0 for a new
+    model."""
     generated_rows: int = option(0, at_least=0)
+    """Rows that the model writes, to train and heal on beside `data.train`."""
     settle_steps: int = option(0, at_least=0)
+    """Micro-batches on which a run that exports trains the constants that it
+    [folds](export.md#gates)."""
 
     def budget_after(self, steps: int) -> float:
         """The share of skippable compute that is kept once `steps` steps are done."""

@@ -15,11 +15,16 @@ ATTENTION_KERNELS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", 
 @dataclass
 class LossArguments(Section):
     loss_type: str | None = option("raw", choices=LOSS_TYPES)
+    """What the cross-entropy is [divided by](configuration.md#loss-types)."""
     router_aux_loss_coef: float = option(0.0, at_least=0)
+    """Times a MoE model's balance loss, for each micro-batch."""
     _: KW_ONLY
     router_aux_loss_type: str = option("model", choices=("model", "per_router"))
+    """The model's own formula, or ours for each router."""
     router_bias_update_rate: float = option(0.0, at_least=0, at_most=1)
+    """How far each step moves the experts' selection biases."""
     z_loss_coef: float = option(0.0, at_least=0)
+    """Times each target's squared log-sum-exp."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -29,23 +34,41 @@ class LossArguments(Section):
 @dataclass
 class ChunkLossPlanConfig(Section):
     apply_module: str = "lm_head"
+    """The head's module path; the default also finds a head of another name."""
     chunk_size: int = option(1024, at_least=1)
+    """Tokens in a chunk; changes memory and time, and the result only by rounding. 4096 is faster
+    on a large GPU."""
 
 
 @dataclass
 class ModelArguments(Section):
     model_name_or_path: str | None = None
+    """A folder or hub id. A run's `model/` brings its gates."""
     _: KW_ONLY
     model_id: str | None = None
+    """Names the W&B run and the GGUF; the path's last part, or a new model's type, if null."""
     trust_remote_code: bool = False
+    """Lets the checkpoint's own code run; nothing prompts."""
     attn_implementation: str = option("flash_attention_2", choices=ATTENTION_KERNELS)
+    """A flash kernel that cannot run gives way to `sdpa`, and that to `eager`. `native-sparse`
+    needs a kernel registered with transformers under that name."""
     freeze: list[str] = field(default_factory=list)
+    """Patterns over whole module names: `*` any text, `?` one character, `{*}` an integer, `{2-5}`
+    an inclusive range; `embedding` is the input embedding of any model. One that matches nothing is
+    an error. A tied weight freezes in both its places, and gates never freeze."""
     loss_cfg: LossArguments = field(default_factory=LossArguments)
     enable_chunk_loss: bool = False
+    """Never stores the whole logits, and skips tokens without a target. It follows a head's bias,
+    scale and soft cap, and refuses a model that does more."""
     chunkloss_plan: ChunkLossPlanConfig = field(default_factory=ChunkLossPlanConfig)
     scratch_config: dict[str, Any] = field(default_factory=dict)
+    """The keys of a `config.json`. Without a path, a new model is built from them; see
+    [K2-Horizon](k2-horizon.md#from-scratch)."""
     tokenizer_name_or_path: str | None = None
+    """A tokenizer to use in place of the model's own."""
     extra: dict[str, Any] = field(default_factory=dict)
+    """Any other key of the block lands here. `model.attention_dropout=0.1` overrides the model's
+    config; a key that it lacks gives a warning."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

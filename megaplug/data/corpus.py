@@ -13,7 +13,7 @@ from megaplug.config import DataConfig
 from megaplug.data.cache import Cached, cache_folder, cached
 from megaplug.data.documents import Chat, Document, Fields, Pair
 from megaplug.data.rows import Row, Rows
-from megaplug.data.sources import Source, Watch, find_source
+from megaplug.data.sources import Source, Watch, find_source, name_of
 from megaplug.data.tokenising import cut, digest_of, tokenised
 from megaplug.errors import DataError
 
@@ -65,8 +65,8 @@ def build_corpus(config: DataConfig, tokenizer: Any, progress: Progress = _unwat
 
     if not corpus.train:
         raise DataError(
-            f"data.train: {config.train} is too short to both train on and hold a part out. "
-            "Give more text, a smaller data.seq_len, other text as data.eval, "
+            f"data.train: {name_of(config.train)} is too short to both train on and hold a part "
+            "out. Give more text, a smaller data.seq_len, other text as data.eval, "
             "or data.held_out_share=0 with eval.enabled=false."
         )
     seen = np.isin(corpus.held_out.table["hash"], corpus.train.table["hash"])
@@ -104,7 +104,7 @@ def training_texts(config: DataConfig) -> Iterator[str]:
                     yield document.parts
 
         if not len(digests := np.fromiter(map(digest_of, texts()), np.uint64)):
-            raise DataError(f"{config.train} holds no text.")
+            raise DataError(f"{name_of(config.train)} holds no text.")
         chosen = held_out_documents(digests, config.held_out_share if config.eval is None else 0)
         for parts, held in zip(texts(), np.isin(digests, chosen), strict=True):
             if not held:
@@ -127,7 +127,7 @@ def _source(config: DataConfig, part: str) -> Iterator[Source]:
 
 
 def _tokens(config: DataConfig, part: str, tokenizer: Any, progress: Progress) -> Cached:
-    name = getattr(config, part)
+    name = name_of(getattr(config, part))
     with _source(config, part) as source:
 
         def make(left_out: Counter[str]) -> Iterator[tuple[Row, int | None]]:

@@ -1,17 +1,22 @@
-"""What `data.train` or `data.eval` names: files, a dataset of `datasets`, or the built-in text."""
+"""What `data.train` or `data.eval` names: files, a dataset, a function, or the built-in text."""
 
 import glob
 import hashlib
 import importlib.metadata
+import json
 import logging
 import re
+import tempfile
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from megaplug import targets
+from megaplug.config.checking import Target
 from megaplug.data.documents import Document, Fields, Text
 from megaplug.data.readers import KINDS, read_file, suffix_of
 from megaplug.data.tables import RowError
@@ -38,7 +43,13 @@ class Source(Protocol):
         """None stands for an empty one."""
 
 
-def find_source(name: str, key: str, fields: Fields) -> Source:
+def name_of(source: str | Target) -> str:
+    return source if isinstance(source, str) else str(source["_target_"])
+
+
+def find_source(name: str | Target, key: str, fields: Fields) -> Source:
+    if not isinstance(name, str):
+        return _Records(name_of(name), targets.build(name, key), fields)
     if name == BUILT_IN:
         return _Addresses()
     path = Path(name).expanduser()
@@ -175,6 +186,48 @@ class _Dataset:
         for number, record in enumerate(records):
             watch(number / len(self.rows))
             yield self.fields.document(record, f"{self.name}, row {number + 1}", left_out)
+
+
+class _Records:
+    """What a user's function gives. It is read once, into a file, so any iterable will do."""
+
+    def __init__(self, name: str, records: Any, fields: Fields) -> None:
+        if isinstance(records, str | Mapping) or not (
+            isinstance(records, Iterable) or hasattr(records, "__getitem__")
+        ):
+            raise DataError(
+                f"{name} gives a {type(records).__name__}. Allowed: texts or records, one by one."
+            )
+        self._name, self._fields, self._count = name, fields, 0
+        self._file, self._hasher = tempfile.TemporaryFile(), hashlib.sha256()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        # A map-style dataset need not raise IndexError at its end.
+        sized = not isinstance(records, Iterable) and hasattr(records, "__len__")
+        with targets.blamed(name):
+            for record in map(records.__getitem__, range(len(records))) if sized else records:
+                line = json.dumps(record, default=_as_json).encode() + b"\n"
+                self._file.write(line)
+                self._hasher.update(line)
+                self._count += 1
+
+    def identity(self) -> Any:
+        return ["records", self._hasher.hexdigest()]
+
+    def documents(self, left_out: Counter[str], watch: Watch) -> Iterator[Document | None]:
+        self._file.seek(0)
+        for number, record in enumerate(map(json.loads, self._file)):
+            watch(number / self._count)
+            if isinstance(record, str):
+                yield Text([record]) if record.strip() else None
+            else:
+                yield self._fields.document(record, f"{self._name}, row {number + 1}", left_out)
+
+
+def _as_json(value: Any) -> Any:
+    """What has no JSON form is refused if its field is read, and otherwise plays no part."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else {"type": type(value).__name__}
 
 
 def _digest(path: Path) -> str:

@@ -18,7 +18,8 @@ from megaplug.models.modes import evaluating
 
 def encode_prompts(config: GenerateConfig, tokenizer: Any, context: int | None) -> list[list[int]]:
     """The prompts' tokens, checked to leave room for the new ones in the model's context."""
-    prompts = [encode_opening(tokenizer, prompt) for prompt in config.prompts]
+    encode = _encode_turn if config.chat else encode_opening
+    prompts = [encode(tokenizer, prompt) for prompt in config.prompts]
     longest = max(map(len, prompts), default=0)
     if prompts and context is not None and longest + config.max_new_tokens > context:
         raise ConfigError(
@@ -26,6 +27,18 @@ def encode_prompts(config: GenerateConfig, tokenizer: Any, context: int | None) 
             f"{longest} tokens, and the model's context is {context}."
         )
     return prompts
+
+
+def _encode_turn(tokenizer: Any, prompt: str) -> list[int]:
+    if not tokenizer.chat_template:
+        raise ConfigError(
+            "generate.chat cannot be true: the tokenizer has no chat template. Use an instruct "
+            "model, or its tokenizer through model.tokenizer_name_or_path."
+        )
+    turn = [{"role": "user", "content": prompt}]
+    text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    ids: list[int] = tokenizer(text, add_special_tokens=False)["input_ids"]
+    return ids
 
 
 def generate(model: Any, tokenizer: Any, config: GenerateConfig, seed: int) -> list[str]:

@@ -1,5 +1,6 @@
 """Perplexity, as the model would run at inference."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -21,6 +22,10 @@ class Score:
     tokens: int
     kept: float  # the share of skippable FLOPs
     expert_loads: Loads = field(default_factory=dict)
+
+    @property
+    def loss(self) -> float:
+        return math.log(self.perplexity)
 
 
 def score(model: Any, batches: Sequence[Batch]) -> Score:

@@ -98,6 +98,12 @@ class Gates(nn.Module):
             return (by_branch * self.costs).sum() / self.costs.sum()
         return by_branch.mean()
 
+    def kept_by_token(self) -> Tensor:
+        """(batch, seq) shares of skippable FLOPs, in the latest pass. It must have been masking."""
+        assert self._pass is not None
+        masks = self._pass.scores_and_masks()[1]
+        return (masks * self.costs[:, None, None]).sum(0) / self.costs.sum()
+
     def price_term(self) -> Tensor | float:
         """A zero for the latest pass's loss, whose gradient is the price of the FLOPs kept."""
         if self._pass is None or self._pass.logits is None:

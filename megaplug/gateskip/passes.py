@@ -46,10 +46,12 @@ class Pass:
             self.squares = torch.stack([site.square for site in sites])
 
     def add_to(self, tally: Tally) -> None:
-        logits = self.logits.detach()
-        scores = logits if self.noise is None else logits + self.noise
-        mask = kept(scores, self.threshold[:, None, None], self.forced)
-        tally.add(scores, logits.sigmoid(), mask, self.real, self.forced)
+        scores, masks = self.scores_and_masks()
+        tally.add(scores, self.logits.detach().sigmoid(), masks, self.real, self.forced)
+
+    def scores_and_masks(self) -> tuple[Tensor, Tensor]:
+        scores = self.logits.detach() if self.noise is None else self.logits.detach() + self.noise
+        return scores, kept(scores, self.threshold[:, None, None], self.forced)
 
     def mean_squares(self) -> Tensor:
         """(branches,) the mean squared gate over the real tokens."""

@@ -107,10 +107,13 @@ def cache_in(values: Mapping[str, Any]) -> Any:
 
 
 def _skippable_flops(body: nn.Module, config: Any) -> int:
-    """Keys and values are not skippable: later tokens attend to a skipped one too."""
+    """Keys and values are not skippable: later tokens attend to a skipped one too.
+
+    Adapters do not count, since they are merged.
+    """
     weights = 0
     for name, parameter in body.named_parameters():
-        if parameter.ndim < 2 or _KEYS_OR_VALUES.match(name):
+        if parameter.ndim < 2 or _KEYS_OR_VALUES.match(name) or "lora_" in name:
             continue
         used = parameter.numel()
         if _FUSED_QKV.match(name):

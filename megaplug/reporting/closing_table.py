@@ -1,5 +1,6 @@
 """The table that a run ends with: what changed, what was saved, and where the files are."""
 
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,19 @@ from megaplug.reporting.run_folder import RunFolder
 Line = tuple[str, str]
 
 
-def closing_table(summary: Mapping[str, Any], folder: RunFolder) -> str:
+def sections_of(summary: Mapping[str, Any]) -> dict[str, list[Line]]:
+    """The figures in words, by heading. One that was not finite is stored as null."""
+    summary = {key: math.nan if value is None else value for key, value in summary.items()}
     sections = {
         "Quality": list(_quality(summary)),
         "Compute": list(_compute(summary)),
         "Budgets, against the same weights without gates": list(_curve(summary)),
-        f"Files in {folder.path}": list(_files(summary, folder)),
     }
+    return {title: lines for title, lines in sections.items() if lines}
+
+
+def closing_table(summary: Mapping[str, Any], folder: RunFolder) -> str:
+    sections = sections_of(summary) | {f"Files in {folder.path}": list(_files(summary, folder))}
     width = max((len(name) for lines in sections.values() for name, _ in lines), default=0)
     return "\n".join(
         "\n".join([f"\n{title}", *(f"  {name:<{width}}  {text}" for name, text in lines)])
@@ -114,6 +121,7 @@ def _files(summary: Mapping[str, Any], folder: RunFolder) -> Iterator[Line]:
         folder.gguf: f"K2-Horizon, {summary.get('export/dtype')}, for llama.cpp",
         folder.folded: "a plain Hugging Face folder",
         folder.pruned: "the pruned model, as a plain Hugging Face folder",
+        folder.report: "the figures, plots and samples, for a browser",
         folder.metrics: "every step's metrics",
         folder.summary: "these figures",
         folder.samples: "generated text",
@@ -129,4 +137,4 @@ def _files(summary: Mapping[str, Any], folder: RunFolder) -> Iterator[Line]:
 
 
 def _size_mb(path: Path) -> float:
-    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path])) / 1e6
+    return sum(file.stat().st_size for file in (path.rglob("*") if path.is_dir() else [path])) / 1e6

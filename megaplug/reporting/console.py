@@ -7,7 +7,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
+from megaplug.errors import MegaplugError
 from megaplug.redaction import redacted
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class _Console(Console):
 console = _Console(markup=False, emoji=False, highlight=False)
 
 LINE_EVERY_S = 15.0
+_ENDED = "The run has ended: "
 _SILENT = logging.NullHandler()
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code not in (9, 10)
@@ -61,6 +63,10 @@ class _ConsoleHandler(logging.Handler):
 class _FileHandler(logging.FileHandler):
     """A full disk costs its lines, and no more."""
 
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, encoding="utf-8")
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+
     def format(self, record: logging.LogRecord) -> str:
         return redacted(super().format(record))
 
@@ -77,9 +83,7 @@ def logging_to(path: Path | None, shown: bool = False) -> Iterator[None]:
     """Sends megaplug's log to the console and to `path`. With None it is only `shown`, if that."""
     handlers: list[logging.Handler] = [_ConsoleHandler(), _SILENT] if shown else [_SILENT]
     if path is not None:
-        file = _FileHandler(path, encoding="utf-8")
-        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        handlers = [_ConsoleHandler(), file]
+        handlers = [_ConsoleHandler(), _FileHandler(path)]
     logger = logging.getLogger("megaplug")
     level, propagate = logger.level, logger.propagate
     logger.setLevel(logging.INFO)
@@ -89,9 +93,8 @@ def logging_to(path: Path | None, shown: bool = False) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        # The last handler is the file. The console hears of it from the command line.
-        ending = {"msg": f"The run has ended: {error!r}", "levelname": "ERROR"}
-        handlers[-1].handle(logging.makeLogRecord(ending))
+        if path is not None:  # the console hears of it from the command line
+            note_ending(path, error)
         raise
     finally:
         for handler in handlers:
@@ -99,6 +102,26 @@ def logging_to(path: Path | None, shown: bool = False) -> Iterator[None]:
             handler.close()
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+def ending_of(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return f"{_ENDED}it was stopped."
+    kind = "" if isinstance(error, MegaplugError) else f"{type(error).__name__}: "
+    return _ENDED + kind + " ".join(str(error).split())
+
+
+def note_ending(path: Path, error: BaseException) -> None:
+    with suppress(OSError), closing(_FileHandler(path)) as file:
+        file.handle(logging.makeLogRecord({"msg": ending_of(error), "levelname": "ERROR"}))
+
+
+def last_ending(path: Path) -> str | None:
+    """The last that `note_ending` has written to a log."""
+    with suppress(OSError):
+        _, found, rest = path.read_text("utf-8", "replace").rpartition(f" ERROR {_ENDED}")
+        return _ENDED + rest.partition("\n")[0] if found else None
+    return None
 
 
 @contextmanager

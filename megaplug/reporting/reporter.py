@@ -8,7 +8,10 @@ from typing import Any, Self
 
 from megaplug.publishing import make_durable
 from megaplug.reporting.closing_table import closing_table
-from megaplug.reporting.console import ProgressBar
+from megaplug.reporting.console import ProgressBar, ending_of
+from megaplug.reporting.drawing import Plot
+from megaplug.reporting.pages import write_run_report
+from megaplug.reporting.plots import plots_of
 from megaplug.reporting.run_folder import RunFolder
 from megaplug.reporting.wandb_view import WandbView
 
@@ -16,10 +19,12 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    """Rank 0 has one. Leaving it prints the closing table, after a failure too."""
+    """Rank 0 has one. Leaving it writes the report and the closing table, after a failure too."""
 
-    def __init__(self, folder: RunFolder, wandb: WandbView | None = None, steps: int = 0) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: RunFolder, wandb: WandbView | None = None, steps: int = 0, draws: bool = False
+    ) -> None:
+        self.folder, self._draws = folder, draws
         self.summary: dict[str, Any] = {}
         self._wandb = wandb
         self._unwritten: list[Mapping[str, float]] = []
@@ -62,7 +67,24 @@ class Reporter:
         traceback: TracebackType | None,
     ) -> None:
         self._progress.close()
-        if self._wandb is not None:
-            self._wandb.close(self.summary, failed=error is not None)
+        has_results = bool(self.summary) or self.folder.metrics.exists() or error is None
+        try:
+            # After a signal, the time may be short.
+            if has_results and not isinstance(error, KeyboardInterrupt):
+                plots = self._write_report(error) if self._draws else []
+                if self._wandb is not None:
+                    self._wandb.show(plots, self.folder, sound=error is None)
+        finally:
+            if self._wandb is not None:
+                self._wandb.close(self.summary, failed=error is not None)
         if self.summary or error is None:
             log.info("%s", closing_table(self.summary, self.folder))
+
+    def _write_report(self, failure: BaseException | None) -> list[Plot]:
+        plots = []
+        try:
+            plots = plots_of(self.folder)
+            write_run_report(self.folder, plots, ending_of(failure) if failure else None)
+        except Exception as error:  # a picture is not worth a run's exit status
+            log.warning("%s could not be written: %r", self.folder.report.name, error)
+        return plots

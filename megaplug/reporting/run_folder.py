@@ -54,6 +54,14 @@ class RunFolder:
         return self.path / "samples.jsonl"
 
     @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def expert_loads(self) -> Path:
+        return self.path / "expert-loads.json"
+
+    @property
     def power(self) -> Path:
         return self.readings(0, simulated=False)
 
@@ -131,15 +139,13 @@ class RunFolder:
         for path in self.exports:
             log.warning("%s is from a run that did not finish, and is removed.", path.name)
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        later = ("format_version", "export/", "curve/", "router/")
+        later = ("export/", "curve/", "router/")
         scored = ("eval/perplexity", "eval/tokens", "gateskip/kept")
-        figures = _read(self.summary).items()
+        figures = self.read_summary().items()
         return {k: v for k, v in figures if not k.startswith(later) and k not in scored}
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
-        """Up to a line that a kill has cut short."""
-        with suppress(FileNotFoundError, ValueError), self.metrics.open("rb") as file:
-            yield from map(json.loads, file)
+        return _read_lines(self.metrics)
 
     def keep_metrics(self, steps: int, earlier: Path | None) -> None:
         """Leaves the first `steps`: its own, or else those of the `earlier` run folder."""
@@ -165,9 +171,20 @@ class RunFolder:
         content = {"format_version": FORMAT_VERSION, **_finite(summary)}
         _write(self.summary, json.dumps(content, indent=2))
 
-    def write_samples(self, samples: list[tuple[str, str]]) -> None:
-        records = [{"prompt": prompt, "text": text} for prompt, text in samples]
-        _write(self.samples, "\n".join(json.dumps(record) for record in records))
+    def read_summary(self) -> dict[str, Any]:
+        return {key: value for key, value in _read(self.summary).items() if key != "format_version"}
+
+    def write_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
+        _write(self.samples, "\n".join(map(json.dumps, samples)))
+
+    def read_samples(self) -> list[dict[str, Any]]:
+        return list(_read_lines(self.samples))
+
+    def write_expert_loads(self, loads: Mapping[str, list[int]]) -> None:
+        _write(self.expert_loads, json.dumps({"format_version": FORMAT_VERSION, "loads": loads}))
+
+    def read_expert_loads(self) -> dict[str, list[int]]:
+        return dict(_read(self.expert_loads).get("loads", {}))
 
 
 def _finite(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -183,6 +200,12 @@ def _read(path: Path) -> dict[str, Any]:
         if isinstance(content := json.loads(path.read_bytes()), dict):
             return content
     return {}
+
+
+def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Up to a line that a kill has cut short."""
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        yield from map(json.loads, file)
 
 
 def _write(path: Path, text: str) -> None:

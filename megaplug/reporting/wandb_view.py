@@ -1,15 +1,21 @@
 """Mirrors a run to W&B. It never prompts, and its failures never end the run."""
 
+import io
 import logging
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from megaplug.config import WandbConfig
+from megaplug.redaction import redacted
+from megaplug.reporting.drawing import Plot
+from megaplug.reporting.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+SAMPLES = "samples"
 
 
 class WandbView:
@@ -23,7 +29,9 @@ class WandbView:
         history: Iterable[Mapping[str, float]] = (),
     ) -> None:
         """A resumed run has the same `run_id`, and is given whatever it lacks of `history`."""
-        self._next_step = 0
+        self._next_step = self._step = 0
+        self._last_step = job.get("train", {}).get("steps")
+        self._uploads_gguf = config.upload_gguf
         self._run: Any = None
         if config.mode == "disabled":
             return
@@ -42,7 +50,8 @@ class WandbView:
                 mode="online" if online else "offline",
                 project=config.project,
                 entity=config.entity,
-                name=name,
+                name=config.name or name,
+                group=config.group,
                 config=job,
                 dir=folder,
                 settings=settings,
@@ -60,7 +69,31 @@ class WandbView:
         if self._run is not None and metrics["step"] >= self._next_step:
             with self._guarded():
                 values = {key: value for key, value in metrics.items() if key != "step"}
-                self._run.log(values, step=int(metrics["step"]), commit=True)
+                self._step = int(metrics["step"])
+                # The last step stays open, so that the pictures need no step of their own.
+                self._run.log(values, step=self._step, commit=self._step != self._last_step)
+
+    def show(self, plots: Sequence[Plot], folder: RunFolder, *, sound: bool) -> None:
+        """Logs what there is at the end. The GGUF of a run that is not `sound` may be wrong."""
+        if self._run is None:
+            return
+        with self._guarded():
+            import wandb
+            from PIL import Image
+
+            media: dict[str, Any] = {
+                plot.key: wandb.Image(Image.open(io.BytesIO(plot.png)), caption=plot.title)
+                for plot in plots
+            }
+            if samples := folder.read_samples():
+                rows = [[redacted(one["prompt"]), redacted(one["text"])] for one in samples]
+                media[SAMPLES] = wandb.Table(["prompt", "text"], rows)
+            if media:
+                self._run.log(media, step=max(self._step, self._run.step), commit=True)
+            if self._uploads_gguf and sound and folder.gguf.exists():
+                artifact = wandb.Artifact(f"gguf-{self._run.id}", type="model")
+                artifact.add_file(str(folder.gguf), policy="immutable", skip_cache=True)
+                self._run.log_artifact(artifact)
 
     def close(self, summary: Mapping[str, Any], *, failed: bool) -> None:
         """Without this, the next job of a sweep would be handed the same run."""

@@ -11,15 +11,16 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from megaplug.attachment import Attachment
+from megaplug.callback import Callback, Metrics, Step
 from megaplug.config import OptimConfig
 from megaplug.data.batches import Batch
 from megaplug.errors import TrainingError
-from megaplug.training.callbacks import Callback, Metrics, Step
 from megaplug.training.checkpoints.saver import Saver
 from megaplug.training.checkpoints.state import TrainingState
 from megaplug.training.optimizer import build_optimizer, gradient_norm, lr_share, update
@@ -84,12 +85,17 @@ def train(
         for queued in _queue_steps(state, batches, steps, config):
             waiting.append(queued)
             saves = saver is not None and saver.is_due(queued.number, steps)
-            ahead = 0 if saves or queued.number == steps else _steps_ahead(model, callbacks)
+            aside = any(callback.uses_model_after(queued.number) for callback in callbacks)
+            ahead = (
+                0 if saves or aside or queued.number == steps else _steps_ahead(model, callbacks)
+            )
             while len(waiting) > ahead:
                 done = waiting.popleft()
                 report(_finish(state, done, done.ended.since(last)))
                 _require_health(state, max_bad_steps)
                 last = done.ended
+            if aside:
+                last = _Moment(model.device)
             if saver is not None and saves:
                 saver.save(state, last=queued.number == steps)
 
@@ -149,12 +155,14 @@ def _finish(state: TrainingState, queued: _Queued, step_s: float) -> Metrics:
         log.warning(message, queued.number, loss, norm)
 
     work_s = queued.ended.since(queued.began)
-    step = Step(queued.number, int(metrics["train/tokens"]), work_s, step_s)
+    tokens = int(metrics["train/tokens"])
+    step = Step(queued.number, tokens, work_s, step_s, MappingProxyType(metrics))
+    metrics["train/tokens_per_s"] = tokens / step_s
     progress.step, progress.tokens = step.number, progress.tokens + step.tokens
     progress.time_s += step_s
     for callback in state.callbacks:
         metrics |= callback.on_step_end(step)
-    return metrics | {"train/tokens_per_s": step.tokens / step_s}
+    return metrics
 
 
 def _require_health(state: TrainingState, max_bad_steps: int) -> None:

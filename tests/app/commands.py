@@ -19,8 +19,10 @@ import hydra
 
 from megaplug.app import cli
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 PRELOADED = ["megaplug.app.train", "transformers.models.llama.modeling_llama", "wandb", __name__]
+PRELOADED += ["matplotlib.figure", "matplotlib.backends.backend_agg"]
 
 
 @dataclass
@@ -111,13 +113,17 @@ class Running:
 
 
 def start(command, folder, *overrides, before=None):
-    """The command leads a session of its own. It calls `before` first."""
+    return _forked(command_line(command, folder, overrides), folder, before)
+
+
+def _forked(words, folder, before=None):
+    """The command leads a session of its own, beside `folder`. It calls `before` first."""
     environment = environment_at(folder.parent / "home")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
     descriptor, log = tempfile.mkstemp(".log", dir=folder.parent / "home")
     os.close(descriptor)
-    arguments = command_line(command, folder, overrides), folder.parent, environment, log, before
+    arguments = words, folder.parent, environment, log, before
     process = context.Process(target=_as_script, args=arguments)
     with mock.patch.dict(os.environ, environment, clear=True):  # for the server's own imports
         process.start()
@@ -133,6 +139,9 @@ def _as_script(arguments, folder, environment, log, before):
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     sys.argv = arguments
+    sys.path.append(str(EXAMPLES))
+    if (media := sys.modules.get("wandb.sdk.data_types._private")) is not None:
+        media.MEDIA_TMP.name = tempfile.mkdtemp(dir=folder / "home")  # a sibling would remove ours
     if before:
         before()
     try:
@@ -141,21 +150,43 @@ def _as_script(arguments, folder, environment, log, before):
         atexit._run_exitfuncs()
 
 
-def wandb_history(folder):
-    """The logged steps of an offline run. Its file is 32 KiB blocks of length-prefixed pieces."""
+def wandb_records(folder, kind):
+    """Of an offline run. Its file is 32 KiB blocks of length-prefixed pieces."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     (file,) = folder.glob("wandb/offline-run-*/*.wandb")
     data = file.read_bytes()
-    history, pending, at = [], b"", 7
+    pending, at = b"", 7
     while at + 7 <= len(data):
         if (left := -at % 32768) and left < 7:
             at += left
             continue
-        _, length, kind = struct.unpack_from("<IHB", data, at)
+        _, length, piece = struct.unpack_from("<IHB", data, at)
         pending, at = pending + data[at + 7 : at + 7 + length], at + 7 + length
-        if kind in (1, 4):  # a whole record, or a last piece
+        if piece in (1, 4):  # a whole record, or a last piece
             record, pending = Record.FromString(pending), b""
-            if items := record.history.item:
-                history.append({i.key or i.nested_key[0]: json.loads(i.value_json) for i in items})
-    return history
+            if record.WhichOneof("record_type") == kind:
+                yield getattr(record, kind)
+
+
+def values_of(items):
+    values = {}
+    for item in items:
+        *parents, key = item.nested_key or [item.key]
+        place = values
+        for parent in parents:
+            place = place.setdefault(parent, {})
+        place[key] = json.loads(item.value_json)
+    return values
+
+
+def wandb_history(folder):
+    return [values_of(step.item) for step in wandb_records(folder, "history")]
+
+
+def script(path, *arguments, cwd):
+    return _forked([str(path), *map(str, arguments)], cwd / "unused").wait()
+
+
+def megaplug(*arguments, cwd):
+    return script(SCRIPTS.parent / "megaplug/__main__.py", *arguments, cwd=cwd)

@@ -3,6 +3,7 @@ import json
 import resource
 import sys
 import types
+from contextlib import suppress
 
 import pytest
 from rich.console import Console
@@ -10,9 +11,11 @@ from rich.console import Console
 from megaplug.config import WandbConfig
 from megaplug.errors import ConfigError
 from megaplug.reporting import console
+from megaplug.reporting.history import read_curves
 from megaplug.reporting.reporter import Reporter
 from megaplug.reporting.run_folder import RunFolder
 from megaplug.reporting.wandb_view import WandbView
+from tests.reporting.page import Page
 
 
 def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(monkeypatch):
@@ -108,3 +111,26 @@ def test_a_resumed_online_run_is_sent_only_the_steps_that_it_lacks(monkeypatch, 
     view = WandbView(WandbConfig(), "name", {}, tmp_path, "id", [{"step": n} for n in (1, 2, 3)])
     view.log({"step": 4})
     assert (sent, started["id"], started["resume"]) == ([3, 4], "id", "allow")
+
+
+def test_a_long_run_is_thinned_to_means_and_keeps_its_rare_metrics(tmp_path):
+    steps = [{"step": n, "often": 2 * n, "bad": float("nan")} for n in range(1, 3001)]
+    steps[1499]["rare"] = 5
+    (folder := RunFolder(tmp_path)).append_metrics(steps)
+    curves = read_curves(folder)
+    assert curves["often"] == (list(range(2, 3001, 3)), list(range(4, 6001, 6)))
+    assert curves["rare"] == ([1500], [5])
+    assert "bad" not in curves
+
+
+def test_a_failed_runs_report_says_why_and_a_failed_report_spares_the_run(tmp_path, caplog):
+    folder = RunFolder(tmp_path)
+    with suppress(ConfigError), Reporter(folder, draws=True) as reporter:
+        reporter.record({"eval/perplexity": float("inf"), "eval/tokens": 3})
+        raise ConfigError("no <room>")
+    assert "The run has ended: no <room>" in Page(folder.report).text
+    folder.report.unlink()
+    folder.report.mkdir()
+    with Reporter(folder, draws=True):
+        pass
+    assert "report.html could not be written" in caplog.text

@@ -6,12 +6,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
+from megaplug.callback import Callback
 from megaplug.config import OptimConfig
 from megaplug.errors import TrainingError
 from megaplug.models.structure import find_branches
 from megaplug.training import loop
-from megaplug.training.callbacks import Callback
-from megaplug.training.callbacks.gate_statistics import GateStatistics
 from megaplug.training.loop import train
 from megaplug.training.optimizer import lr_share
 from megaplug.training.sharding import shard
@@ -97,7 +96,7 @@ def test_in_bf16_the_gates_stay_fp32_and_meet_the_budget():
     dtypes = {}
     for name, module in {"gates": handle.gates, "mlp": model.model.layers[0].mlp}.items():
         module.register_forward_hook(lambda _, __, out, n=name: dtypes.update({n: out[0].dtype}))
-    callbacks = [GateStatistics(handle.gates)]
+    callbacks = []
 
     logged = run(model, handle, [tiny.batch([64] * 4)], 4, OptimConfig(gate_lr=1e-5), callbacks)
 

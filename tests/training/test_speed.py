@@ -10,14 +10,13 @@ import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
+from megaplug.callback import Callback
 from megaplug.config import OptimConfig, ThrottleConfig
 from megaplug.data.batches import micro_batches, packed_micro_batches
 from megaplug.data.packing import Packs
+from megaplug.energy.monitor import PowerMonitor
 from megaplug.models import backends
 from megaplug.training.blocks import prepare_blocks
-from megaplug.training.callbacks import Callback
-from megaplug.training.callbacks.gate_statistics import GateStatistics
-from megaplug.training.callbacks.power import PowerMonitor
 from megaplug.training.callbacks.speed import Speed
 from megaplug.training.loop import train
 from megaplug.training.sharding import shard
@@ -80,7 +79,7 @@ def run(
         else micro_batches(rows, 8, device)
         for rows in map(documents, kinds or itertools.count())
     )
-    logged, callbacks = [], [GateStatistics(handle.gates), *more]
+    logged, callbacks = [], list(more)
     arguments = (model, handle, batches, steps, OptimConfig(lr=1e-3), callbacks, logged.append)
     if fast or packed:
         attention, teacher = backends.PACKED if packed else backends.ROWS, model.forward.teacher

@@ -2,7 +2,7 @@
 
 import gc
 
-from megaplug.training.callbacks import Callback
+from megaplug.callback import Callback
 
 
 class FrozenHeap(Callback):

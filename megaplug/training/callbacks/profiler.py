@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
-from megaplug.training.callbacks import Callback
+from megaplug.callback import Callback
 
 log = logging.getLogger(__name__)
 

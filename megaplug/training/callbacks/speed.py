@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from megaplug import ranks
-from megaplug.training.callbacks import Callback, Metrics, Step
+from megaplug.callback import Callback, Metrics, Step
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that a device's holds decides.
 PEAK_TFLOPS = {

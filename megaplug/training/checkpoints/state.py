@@ -11,9 +11,10 @@ from torch import Tensor
 
 from megaplug import ranks
 from megaplug.attachment import Attachment
+from megaplug.callback import Callback
 from megaplug.errors import CheckpointError
+from megaplug.models.adapters import has_adapters
 from megaplug.models.structure import unique_state
-from megaplug.training.callbacks import Callback
 from megaplug.training.checkpoints import tensors as stored
 from megaplug.training.checkpoints.folders import Checkpoint
 from megaplug.training.optimizer import new_state
@@ -40,19 +41,25 @@ class TrainingState:
     progress: Progress = field(default_factory=Progress)
 
     def tensors(self) -> dict[str, Tensor]:
-        """They are the live ones, by names that do not depend on the sharding."""
-        tensors = {f"model.{name}": value for name, value in unique_state(self.model).items()}
+        """They are the live ones, by names that do not depend on the sharding.
+
+        The frozen weights under adapters are left out. They are the model's as it was given.
+        """
+        state = unique_state(self.model)
+        for name, weight in self.model.named_parameters() if has_adapters(self.model) else ():
+            if not weight.requires_grad:
+                del state[name]
+        tensors = {f"model.{name}": value for name, value in state.items()}
         for name, weight in self.model.named_parameters():
             for key, value in self.optimizer.state.get(weight, {}).items():
                 tensors[f"optimizer.{name}.{key}"] = value
         return tensors | self._random_states()
 
     def values(self) -> dict[str, Any]:
-        gates = self.attachment.gates
         return {
             "progress": dataclasses.asdict(self.progress),
-            "gates": gates and gates.progress(),
-            "callbacks": {type(one).__name__: one.state() for one in self.callbacks},
+            "gates": self.attachment.state_dict()["gates"],
+            "callbacks": {name: one.state() for name, one in self._named_callbacks().items()},
             "ranks": ranks.world_size(),
         }
 
@@ -74,17 +81,24 @@ class TrainingState:
         stored.read_into(tensors, checkpoint.path)
 
         self.progress = Progress(**values["progress"])
-        self.attachment.steps_done = checkpoint.step
-        if self.attachment.gates is not None:
-            self.attachment.gates.resume(values["gates"])
-        for callback in self.callbacks:
-            if saved := values["callbacks"].get(type(callback).__name__):
+        self.attachment.load_state_dict({"steps_done": checkpoint.step, "gates": values["gates"]})
+        for name, callback in self._named_callbacks().items():
+            if saved := values["callbacks"].get(name):
                 callback.restore(saved)
         torch.manual_seed((torch.initial_seed() + (checkpoint.step << 32)) % 2**63)
         if (state := tensors.get(f"random.{ranks.rank()}.cpu")) is not None:
             torch.set_rng_state(state)
         if (state := tensors.get(f"random.{ranks.rank()}.cuda")) is not None:
             torch.cuda.set_rng_state(state, self.model.device)
+
+    def _named_callbacks(self) -> dict[str, Callback]:
+        named: dict[str, Callback] = {}
+        for callback in self.callbacks:
+            name = type(callback).__name__
+            while name in named:
+                name += "'"
+            named[name] = callback
+        return named
 
     def _random_states(self) -> dict[str, Tensor]:
         states = {f"random.{ranks.rank()}.cpu": torch.get_rng_state()}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from megaplug import ranks
+from megaplug.callback import Callback, Metrics, Step
 from megaplug.config import ThrottleConfig
 from megaplug.energy import PowerPredictor, records
 from megaplug.energy.actuators import ACTUATORS, Actuator
@@ -21,7 +22,6 @@ from megaplug.energy.simulator.live import LiveGpu
 from megaplug.energy.telemetry import Poller, Reading, Sensor
 from megaplug.energy.traces import TraceWriter
 from megaplug.errors import ControlError
-from megaplug.training.callbacks import Callback, Metrics, Step
 
 log = logging.getLogger(__name__)
 

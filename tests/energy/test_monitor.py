@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from megaplug import ThrottleConfig
+from megaplug.callback import Step
 from megaplug.energy import telemetry
 from megaplug.energy.gpu import open_gpu
+from megaplug.energy.monitor import PowerMonitor
 from megaplug.energy.telemetry import Reading
 from megaplug.energy.traces import read_trace
 from megaplug.errors import TelemetryError
-from megaplug.training.callbacks import Step
-from megaplug.training.callbacks.power import PowerMonitor
 from tests.energy.mock_nvml import UNTOUCHED
 
 CPU = torch.device("cpu")

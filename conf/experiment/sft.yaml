@@ -1,0 +1,36 @@
+# @package _global_
+# SmolLM2-135M-Instruct learns the assistant's turns of the chats that you name as data.train.
+# gateskip.enabled=true has it learn to skip as well.
+defaults:
+  - override /model: smollm2_135m
+  - override /gateskip: sampled
+  - override /optim: sampled
+
+model:
+  model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  train: null
+  seq_len: ${by_machine:{cpu:512, gpu:1024}}
+  packing: true
+
+train:
+  steps: ${by_machine:{cpu:20, gpu:300}}
+  batch_size: ${by_machine:{cpu:2, gpu:8}}
+  micro_batch_size: ${by_machine:{cpu:1, gpu:2, large_gpu:8}}
+
+gateskip:
+  enabled: false
+  distill_weight: 0.0  # the model as given does not know the new replies
+  calibration_rows: ${by_machine:{cpu:16, gpu:192}}
+
+eval:
+  max_rows: ${by_machine:{cpu:16, gpu:256}}
+  every: ${share_of:0.2,${train.steps}}
+
+generate:
+  chat: true
+  prompts:
+    - "A box holds 12 eggs. Ann buys 3 boxes and uses 7 eggs. How many are left?"
+  temperature: 0
+  max_new_tokens: 96

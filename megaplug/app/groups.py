@@ -1,0 +1,37 @@
+"""Where the config groups are, and what Hydra needs to compose them."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Self
+
+from hydra.core.config_store import ConfigNode, ConfigStore
+from omegaconf import OmegaConf
+
+from megaplug.app import sizing
+from megaplug.config import JobConfig
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has the configs inside the package, a checkout beside it.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+class _Shared(ConfigNode):
+    """Hydra copies its whole store for each group that `--help` lists, which would take a second in
+    any app. It copies a node again when it loads it, so this one is safe to share."""
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
+
+def register(schema: str = "megaplug_schema") -> None:
+    """Gives Hydra the dataclasses' defaults, and the resolvers that experiments use.
+
+    The defaults go in as a plain mapping. A structured schema would refuse the model's extra keys,
+    and its messages do not say what is allowed.
+    """
+    store, entry = ConfigStore.instance(), f"{schema}.yaml"
+    store.store(name=schema, node=dataclasses.asdict(JobConfig()))
+    store.repo[entry] = _Shared(**vars(store.repo[entry]))
+    for resolver in (sizing.by_machine, sizing.share_of):
+        if not OmegaConf.has_resolver(resolver.__name__):  # it may be another app's
+            OmegaConf.register_new_resolver(resolver.__name__, resolver)

@@ -1,0 +1,42 @@
+"""What a job does differently when it is one of a sweep's."""
+
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megaplug.app.overrides import fixed_keys
+from megaplug.config import JobConfig
+from megaplug.config.checking import nearest
+from megaplug.errors import ConfigError, MegaplugError
+from megaplug.redaction import redacted
+from megaplug.reporting.console import note_ending
+from megaplug.reporting.run_folder import RunFolder
+
+
+def name_in_wandb(job: JobConfig, settings: Any, typed: Sequence[str]) -> None:
+    """By its number, and its overrides but for those that were `typed` with a single value."""
+    fixed = fixed_keys(typed)
+    swept = [one for one in settings.overrides.task if one.partition("=")[0] not in fixed]
+    job.wandb.name = job.wandb.name or redacted(" ".join([f"{settings.job.num}:", *swept]))
+    job.wandb.group = job.wandb.group or "/".join(Path(settings.sweep.dir).absolute().parts[-2:])
+
+
+def objective_of(job: JobConfig, folder: RunFolder, needed: bool) -> float | None:
+    summary = folder.read_summary()
+    numbers = {key: value for key, value in summary.items() if isinstance(value, int | float)}
+    if needed and (key := job.sweep.objective) not in numbers:
+        raise ConfigError(
+            f"sweep.objective cannot be {key!r}: this job has no finite figure of that name. The "
+            f"nearest in its summary.json is {nearest(key, numbers or ['none'])}."
+        )
+    return numbers.get(job.sweep.objective)
+
+
+def explained(error: Exception, folder: RunFolder) -> str:
+    """A job that has failed before its log was opened gets one, so that a report can say why."""
+    if not folder.log.exists():
+        note_ending(folder.log, error)
+    if isinstance(error, MegaplugError):
+        return str(error)
+    return "".join(["The job has failed.\n", *traceback.format_exception(error)]).rstrip()

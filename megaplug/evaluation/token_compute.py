@@ -1,0 +1,41 @@
+"""How much compute each token of a sample was given."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from megaplug.gateskip.gates import Gates
+from megaplug.models.modes import evaluating
+
+Pieces = list[tuple[str, float]]  # a text, and the share of skippable FLOPs that it kept
+
+
+def compute_of(
+    model: Any, gates: Gates, tokenizer: Any, prompt: list[int], written: list[int]
+) -> dict[str, Pieces]:
+    """A token's fate depends on its past alone, so one pass repeats what decoding did."""
+    tokens = prompt + written
+    with evaluating(model), gates.masking():
+        model(torch.tensor([tokens], device=model.device), use_cache=False, logits_to_keep=1)
+        shares = gates.kept_by_token()[0].tolist()
+    return {
+        "prompt": pieces_of(tokenizer, prompt, shares, 0),
+        "text": pieces_of(tokenizer, tokens, shares, len(prompt)),
+    }
+
+
+def pieces_of(tokenizer: Any, tokens: list[int], shares: Sequence[float], start: int) -> Pieces:
+    """From `start` on. Tokens that spell a character only together are one piece, at their mean."""
+
+    def text(first: int, last: int) -> str:
+        decoded: str = tokenizer.decode(tokens[first:last], clean_up_tokenization_spaces=False)
+        return decoded
+
+    pieces, before = [], 0  # decoded alone, a token may lose its space
+    for end in range(start + 1, len(tokens) + 1):
+        piece = text(before, end)[len(text(before, start)) :]
+        if end == len(tokens) or (piece and not piece.endswith("\ufffd")):
+            pieces.append((piece, round(sum(shares[start:end]) / (end - start), 4)))
+            before, start = start, end
+    return pieces

@@ -1,0 +1,1 @@
+"""Adapters to other libraries. Each imports its library, and nothing else imports them."""

@@ -1,0 +1,120 @@
+"""GateSkip, the chunked loss and the throttler in transformers' `Trainer`."""
+
+import logging
+import sys
+from typing import Any
+
+import torch
+import transformers
+
+from megaplug import ranks
+from megaplug.attachment import GATE_LR, attach
+from megaplug.errors import ConfigError, refuse_newer_format
+from megaplug.models.adapters import has_adapters
+
+log = logging.getLogger(__name__)
+
+STATE_VERSION = 1
+_STATE = "megaplug"  # its key in a checkpoint's trainer_state.json
+
+
+class TrainerCallback(transformers.TrainerCallback):
+    """Attaches to the model at once, and makes the handle's calls for the `Trainer`.
+
+    `gate_lr` is the gates' peak learning rate, or None to leave that to the optimizer. The other
+    keywords are `attach`'s.
+    """
+
+    def __init__(self, model: Any, *, gate_lr: float | None = GATE_LR, **techniques: Any) -> None:
+        self.handle = attach(model, **techniques)
+        self._model, self._gate_lr = model, gate_lr
+        self._gate_factor = 1.0
+        self._before_step: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._unlogged: dict[str, float] = {}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if args.label_smoothing_factor:
+            raise ConfigError("label_smoothing_factor must be 0: it bypasses the model's own loss.")
+        if args.n_gpu > 1:
+            raise ConfigError(
+                "With several GPUs in one process the Trainer uses DataParallel, which cannot copy "
+                "an attached model. Start it with torchrun or accelerate launch, or on one GPU."
+            )
+        if (gates := self.handle.gates) is not None:
+            groups = parts["optimizer"].param_groups
+            found = [group for group in groups if any(p is gates.bias for p in group["params"])]
+            if not found:
+                raise ConfigError("The optimizer lacks the gates. Make it after this callback.")
+            peak = found[0].get("initial_lr", found[0]["lr"])
+            self._gate_factor = self._gate_lr / peak if self._gate_lr is not None and peak else 1.0
+        if state.global_step:
+            self._resume(state)
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        gates = self.handle.gates
+        if gates is not None and self._gate_factor != 1:
+            self._before_step = [(p, p.detach().clone()) for p in gates.parameters()]
+
+    @torch.no_grad()
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        """Stretches the gates' move, which is what a higher rate does. A group of their own would
+        not fit the optimizer and the scheduler that the Trainer rebuilds when it resumes."""
+        while self._before_step:
+            weight, before = self._before_step.pop()
+            weight.copy_(before + (weight - before) * self._gate_factor)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        metrics = self.handle.end_step()
+        if state.global_step == 1 and not metrics["train/tokens"]:
+            log.warning("The model was given no labels, so its loss is not megaplug's.")
+        # The Trainer has a `loss` and a `train/` of its own.
+        self._unlogged = {key.removeprefix("train/"): value for key, value in metrics.items()}
+        del self._unlogged["loss"]
+        self._note_state(state, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._note_state(state, control)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        """The Trainer's integrations have been called already, so W&B is told here."""
+        if "loss" not in logs:
+            return
+        metrics, self._unlogged = self._unlogged, {}
+        state.log_history[-1].update(metrics)
+        logs.update({key: value for key, value in metrics.items() if key.count("/") < 2})
+        if "wandb" in args.report_to and (run := getattr(sys.modules.get("wandb"), "run", None)):
+            named = {k if "/" in k else f"train/{k}": value for k, value in metrics.items()}
+            run.log({**named, "train/global_step": state.global_step})
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        state.log_history[-1].update(self.handle.close())
+        if (gates := self.handle.gates) is None:
+            return
+        batches, rows = [], 0
+        for batch in parts["train_dataloader"]:
+            batches.append(batch)
+            rows += args.per_device_train_batch_size * ranks.world_size()
+            if rows >= gates.config.calibration_rows:
+                break
+        if batches:
+            self.handle.calibrate(batches)
+
+    def _note_state(self, state: Any, control: Any) -> None:
+        """Of a model with adapters the Trainer saves those alone, so the gates go in here."""
+        if not (control.should_save or control.should_evaluate):  # the best model may be saved
+            return
+        saved = {"format_version": STATE_VERSION, "handle": self.handle.state_dict()}
+        if self.handle.gates is not None and has_adapters(self._model):
+            weights = self.handle.gates.state_dict()
+            saved["gates"] = {name: tensor.tolist() for name, tensor in weights.items()}
+        state.stateful_callbacks[_STATE] = saved
+
+    def _resume(self, state: Any) -> None:
+        if (saved := state.stateful_callbacks.get(_STATE)) is None:
+            log.warning("This checkpoint was saved without megaplug, so the gates start anew.")
+            return
+        refuse_newer_format("The checkpoint", saved["format_version"], STATE_VERSION, ConfigError)
+        self.handle.load_state_dict(saved["handle"])
+        if self.handle.gates is not None and "gates" in saved:
+            weights = {name: torch.tensor(values) for name, values in saved["gates"].items()}
+            self.handle.gates.load_state_dict(weights)

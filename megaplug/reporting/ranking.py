@@ -1,0 +1,137 @@
+"""Compares the runs in a folder: a ranked table, and their quality against their compute."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megaplug.config import JobConfig
+from megaplug.config.checking import flat_config, nearest
+from megaplug.errors import ConfigError
+from megaplug.reporting.console import last_ending
+from megaplug.reporting.drawing import ACCENT, FAINT, INK, Plot, drawn
+from megaplug.reporting.plots import QUALITY
+from megaplug.reporting.run_folder import RunFolder
+
+KEPT = "gateskip/kept"
+_BESIDE = (KEPT, "export/perplexity", "train/time_s")
+_NO_CHOICE = ("wandb.", "model.model_id")
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    config: dict[str, Any]  # flat, and empty if it failed before it had one
+    figures: dict[str, float]
+    scored_on: str | None
+    failure: str | None
+
+    @classmethod
+    def at(cls, folder: RunFolder, name: str) -> "Job":
+        record, summary = folder.read_record(), folder.read_summary()
+        figures = {key: value for key, value in summary.items() if isinstance(value, int | float)}
+        config = flat_config(JobConfig(), record["config"]) if "config" in record else {}
+        if KEPT not in figures and "eval/perplexity" in figures:  # it has no gates
+            figures[KEPT] = 1.0
+        return cls(name, config, figures, record.get("data", {}).get("eval"), failure_of(folder))
+
+
+def failure_of(folder: RunFolder) -> str | None:
+    record = folder.read_record()
+    if record.get("finished"):
+        return None
+    trains = record.get("command", "train") == "train" and ("id" in record or not folder.results())
+    return last_ending(folder.log) or ("It has not finished." if trains else None)
+
+
+def jobs_in(path: Path) -> Iterator[Job]:
+    for place, folders, _ in os.walk(path):
+        folders.sort(key=lambda name: (len(name), name))  # job 2 before job 10
+        if (folder := RunFolder(Path(place))).record.exists() or folder.log.exists():
+            folders.clear()
+            yield Job.at(folder, os.path.relpath(place, path))
+
+
+class Ranking:
+    def __init__(self, jobs: Sequence[Job], by: str | None, highest: bool) -> None:
+        """Without `by`, the jobs' own objective."""
+        objectives = (job.config["sweep.objective"] for job in jobs if job.config)
+        self.by, self._sign = by or next(objectives, ""), -1 if highest else 1
+        known = {key for job in jobs for key in job.figures}
+        if by and by not in known:
+            raise ConfigError(
+                f"no job has a figure {by!r}. The nearest is {nearest(by, known or ['none'])}."
+            )
+        self.ranked = sorted((job for job in jobs if self.by in job.figures), key=self._badness)
+        self.jobs = self.ranked + [job for job in jobs if self.by not in job.figures]
+
+    def table(self) -> list[list[str]]:
+        """With its header. Of the config it has the keys in which the jobs differ."""
+        configs = [job.config for job in self.jobs if job.config]
+        keys = [
+            key
+            for key in dict.fromkeys(key for config in configs for key in config)
+            if len({repr(config.get(key)) for config in configs}) > 1
+            and not key.startswith(_NO_CHOICE)
+        ]
+        figures = [
+            key
+            for key in dict.fromkeys([self.by, *_BESIDE])
+            if any(key in job.figures for job in self.jobs)
+        ]
+        rows = [
+            [
+                str(place) if place <= len(self.ranked) else "-",
+                job.name,
+                *(_shown(job.figures.get(key, "-")) for key in figures),
+                *(_shown(job.config.get(key, "-")) for key in keys),
+            ]
+            for place, job in enumerate(self.jobs, start=1)
+        ]
+        return [["rank", "job", *figures, *keys], *rows]
+
+    def notes(self) -> list[str]:
+        notes = [f"Job {job.name}: {job.failure}" for job in self.jobs if job.failure]
+        if len({job.scored_on for job in self.ranked} - {None}) > 1:
+            notes.append(
+                "The jobs were scored on different rows, so their perplexities differ too."
+            )
+        if not self.ranked and any(job.figures for job in self.jobs):
+            notes.append(f"No job has {self.by}. `megaplug report --by` names another figure.")
+        return notes
+
+    def front(self) -> list[Job]:
+        """The jobs that no other beats with as little compute, from the cheapest on."""
+        best: list[Job] = []
+        placed = (job for job in self.ranked if KEPT in job.figures)
+        for job in sorted(placed, key=lambda job: job.figures[KEPT]):
+            if not best or self._badness(job) < self._badness(best[-1]):
+                best.append(job)
+        return best
+
+    def plots(self) -> list[Plot]:
+        def place(job: Job) -> tuple[float, float]:
+            return job.figures[KEPT], job.figures[self.by]
+
+        def draw(figure: Any) -> None:
+            axes = figure.subplots()
+            for job in (job for job in self.ranked if KEPT in job.figures):
+                axes.plot(*place(job), "o", color=ACCENT if job in front else INK)
+                axes.annotate(job.name, place(job), (5, 3), textcoords="offset points")
+            axes.plot(*zip(*map(place, front), strict=True), color=FAINT, zorder=1)
+            axes.set(xlabel="share of skippable FLOPs kept", ylabel=self.by)
+            axes.margins(0.1)
+
+        caption = "The line joins the jobs that no other beats with as little compute."
+        front = self.front()
+        return [drawn(QUALITY, "Quality against compute", caption, draw)] if front else []
+
+    def _badness(self, job: Job) -> float:
+        return self._sign * job.figures[self.by]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, bool) or value is None:
+        return {True: "true", False: "false", None: "null"}[value]
+    return f"{value:.5g}" if isinstance(value, float) else str(value)

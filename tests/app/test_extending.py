@@ -1,0 +1,135 @@
+"""Other Hydra apps that use our groups, and experiments that name a user's own code."""
+
+import itertools
+import json
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+import megaplug
+from megaplug.app.user_callbacks import build_callbacks, check_targets
+from megaplug.config import DataConfig, JobConfig
+from megaplug.data.corpus import build_corpus
+from megaplug.errors import MegaplugError
+from tests import tiny
+from tests.app import faults
+from tests.app.commands import EXAMPLES, environment_at, run
+from tests.app.test_resuming import faulty
+from tests.app.test_train import TRAINING_ONLY
+
+APP = """
+import hydra, json, omegaconf, sys
+
+@hydra.main(config_path="conf", config_name="config", version_base="1.3")
+def main(config):
+    print(json.dumps(omegaconf.OmegaConf.to_container(config, resolve=True)))
+
+main()
+"""
+
+
+def test_an_app_of_ones_own_trains_with_our_groups(model_path, tmp_path):
+    keys = (f"model.model_name_or_path={model_path}", "gateskip.budget_end=0.6")
+    done = run_app(EXAMPLES / "hydra_app.py", *keys, cwd=tmp_path)
+    assert [line[-4:] for line in done.splitlines()[-5:]] == ["0.80", *["0.60"] * 4]
+
+
+def test_an_app_may_take_our_whole_config_and_its_own_options_win(tmp_path):
+    (tmp_path / "conf/optim").mkdir(parents=True)
+    (tmp_path / "app.py").write_text(APP)
+    (tmp_path / "conf/config.yaml").write_text("defaults: [megaplug, _self_]\nmine: 1\n")
+    (tmp_path / "conf/optim/sampled.yaml").write_text("lr: 0.5\n")
+    config = json.loads(run_app(tmp_path / "app.py", "+experiment=gateskip", cwd=tmp_path))
+    assert (config["mine"], config["optim"]["lr"]) == (1, 0.5)
+    assert config["gateskip"]["budget_warmup_steps"] == int(0.15 * config["train"]["steps"])
+
+
+def run_app(path, *keys, cwd):
+    """In a new process, where only Hydra's own search can have found the plugin."""
+    environment = environment_at(cwd / "home")
+    command = [sys.executable, path, *keys]
+    return subprocess.check_output(command, cwd=cwd, env=environment, text=True, timeout=600)
+
+
+def test_an_experiment_brings_its_own_dataset_and_callback_through_a_resume(model_path, tmp_path):
+    keys = (
+        *(f"--config-dir={EXAMPLES / 'extension'}", "+experiment=sums", *TRAINING_ONLY),
+        *(f"model.model_name_or_path={model_path}", "train.steps=6", "data.train.count=300"),
+        "optim.lr=0.3",  # so that the best step is one before the stop
+    )
+    faulty(tmp_path / "run", keys, 3, partial(faults.signalling, signal.SIGTERM)).wait()
+    done = run("train", tmp_path / "run", *keys, "parallel.nproc=2").succeeded()
+    assert "Resuming after step 3" in done.output
+    assert "Tokenising sums.problems" in (done.folder / "run.log").read_text()
+    assert done.series("sums/best") == list(itertools.accumulate(done.series("train/ce"), min))
+    assert done.series("sums/best")[2] < done.series("train/ce")[3]
+
+
+def texts(count, ending=""):
+    return (tiny.address(0)[at : at + 200] + ending for at in range(count))
+
+
+class Indexed(torch.utils.data.Dataset):
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, at):
+        return {"text": tiny.address(0)[at : at + 200] + " ${x}", "picture": object()}
+
+
+def failing():
+    yield "A first text."
+    raise KeyError("missing")
+
+
+def test_a_function_or_a_dataset_gives_the_rows_of_a_file_with_its_texts(tokenizer, tmp_path):
+    file = tmp_path / "texts.jsonl"
+    file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts(30, " ${x}")))
+    sources = (
+        str(file),
+        {"_target_": f"{__name__}.texts", "count": 30, "ending": " ${x}"},
+        {"_target_": f"{__name__}.Indexed"},
+        {"_target_": f"{__name__}.texts", "count": 30},
+    )
+    digests = [build_corpus(DataConfig(one), tokenizer).train.digest() for one in sources]
+    assert digests[0] == digests[1] == digests[2] != digests[3]
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ({"_target_": "absent.texts"}, "_target_ cannot be 'absent.texts'.*No module named"),
+        ({"_target_": f"{__name__}.texts"}, "has failed: TypeError.*'count'"),
+        ({"_target_": f"{__name__}.failing"}, r"KeyError: 'missing' \(.*test_extending.py, line"),
+        ({"_target_": "tests.tiny.address"}, "gives a str"),
+        ({"count": 3}, "a mapping with a _target_"),
+    ],
+)
+def test_a_wrong_dataset_is_named(tokenizer, target, message):
+    with pytest.raises(MegaplugError, match=message):
+        build_corpus(DataConfig(target), tokenizer)
+
+
+class Returning(megaplug.Callback):
+    def __init__(self, value):
+        self.value = value
+
+    def on_step_end(self, step):
+        return {"mine": torch.tensor(2)} if self.value == "tensor" else self.value
+
+
+def test_a_callback_may_return_nothing_or_tensors_but_not_the_trainers_names():
+    def returned(value):
+        job = JobConfig(callbacks={"one": {"_target_": f"{__name__}.Returning", "value": value}})
+        return build_callbacks(job)[0].on_step_end(megaplug.Step(1, 1, 1.0))
+
+    assert (returned(None), returned("tensor")) == ({}, {"mine": 2.0})
+    for wrong in ({"train/loss": 0}, {"mine": "text"}, 3):
+        with pytest.raises(MegaplugError, match=r"callbacks\.one returned"):
+            returned(wrong)
+    with pytest.raises(MegaplugError, match=r"callbacks\.one cannot be a Indexed"):
+        check_targets(JobConfig(callbacks={"one": {"_target_": f"{__name__}.Indexed"}}))

@@ -1,0 +1,171 @@
+"""`attach` in loops that are not ours."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import own_fsdp
+import plain_loop
+import pytest
+import torch
+import torch.distributed as dist
+import with_accelerate
+import with_trainer
+
+from megaplug import attach, ranks
+from megaplug.errors import ConfigError
+from tests import tiny
+from tests.app.commands import EXAMPLES, environment_at, script
+from tests.energy.mock_nvml import UNTOUCHED, MockNvml
+from tests.plugins import loops
+
+LOOPS = ("plain_loop", "own_fsdp", "with_accelerate", "with_trainer")
+
+
+def assert_same_losses(theirs, ours, tolerance=1e-5):
+    assert len(theirs) == len(ours) == loops.STEPS
+    assert ours[-1]["gateskip/kept"] < 0.9
+    for key in ("train/loss", "train/ce"):
+        assert [step[key] for step in theirs] == pytest.approx(
+            [s[key] for s in ours], rel=tolerance
+        )
+    for key in ("gateskip/budget", "gateskip/kept", "gateskip/sparsity/1.mlp"):
+        expected = pytest.approx([step[key] for step in ours], abs=200 * tolerance)
+        assert [step[key] for step in theirs] == expected
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_each_example_adds_five_lines_at_most(name):
+    lines = (EXAMPLES / f"{name}.py").read_text().splitlines()[1:]
+    added = [line for line in lines if "  # +" in line]
+    assert 0 < len(added) <= 5
+    ours = [line for line in lines if any(word in line for word in ("plug", "handle", "GATES"))]
+    assert all("  # +" in line or "  # ~" in line for line in ours)
+
+
+@pytest.fixture(scope="module")
+def ours(model_path):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        return loops.ours(model_path)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("loop", ["plain", "accelerate", "Trainer"])
+def test_a_loop_gives_our_trainers_losses_and_the_gpus_power(
+    model_path, ours, loop, nvml, tmp_path
+):
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    model, rows = loops.loaded(model_path)
+    model.register_forward_hook(lambda *_: time.sleep(0.03))  # until there is a reading
+    if loop == "Trainer":
+        steps = loops.logged_by(with_trainer.train(model, rows, loops.arguments(tmp_path)))
+    else:
+        steps = list({"plain": plain_loop, "accelerate": with_accelerate}[loop].train(model, rows))
+    assert_same_losses(steps, ours)
+    assert steps[-1]["energy/power_w"] == 650
+
+
+def test_on_two_ranks_every_loop_gives_our_trainers_losses(model_path, ours, tmp_path):
+    places = os.pathsep.join([str(EXAMPLES), *sys.path])
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    subprocess.run(
+        [sys.executable, *torchrun, "--nproc-per-node=2", loops.__file__, model_path, tmp_path],
+        env=environment_at(tmp_path / "home") | {"PYTHONPATH": places, "ACCELERATE_USE_CPU": "1"},
+        check=True,
+        timeout=600,
+    )
+    results = json.loads((tmp_path / "results.json").read_text())
+    for name in ("ours", "accelerate", "Trainer"):
+        assert_same_losses(results[name], ours)
+    assert_same_losses(results["fully_shard"], results["ours in bf16"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("loop", ["plain", "fully_shard", "accelerate", "Trainer"])
+def test_on_a_gpu_a_loop_gives_our_trainers_losses_and_reads_nvml(model_path, loop, tmp_path):
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        ours = loops.ours(model_path, torch.float32 if loop == "plain" else torch.bfloat16, "cuda")
+        model, rows = loops.loaded(model_path)
+        model.register_forward_hook(lambda *_: time.sleep(0.1))
+        if loop == "Trainer":
+            arguments = loops.arguments(tmp_path, use_cpu=False, bf16=True)
+            steps = loops.logged_by(with_trainer.train(model, rows, arguments))
+        else:
+            os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+            examples = {"plain": plain_loop, "fully_shard": own_fsdp, "accelerate": with_accelerate}
+            steps = list(examples[loop].train(model, rows))
+    finally:
+        dist.destroy_process_group()
+    assert_same_losses(steps, ours, 1e-4 if loop in ("plain", "fully_shard") else 5e-3)
+    assert 20 < steps[-1]["energy/power_w"] < 1500
+
+
+def test_an_example_runs_as_a_script(model_path, tmp_path):
+    done = script(EXAMPLES / "plain_loop.py", model_path, cwd=tmp_path).succeeded()
+    assert done.output.count("loss ") == 5
+
+
+def test_a_mapping_is_checked_as_its_dataclass_is():
+    model = tiny.model()
+    with pytest.raises(ConfigError, match=r"gateskip\.budget is not a known key"):
+        attach(model, gateskip={"budget": 0.8})
+    with pytest.raises(ConfigError, match=r"throttle\.actuator cannot be 'off'"):
+        attach(model, gateskip={}, throttle={"actuator": "off"})
+    assert not hasattr(model, "gateskip")
+
+
+def test_the_throttler_paces_a_plain_loop_that_is_over_its_limit():
+    model = tiny.model().train()
+    handle = attach(model, throttle={"simulate": "h100", "actuator": "pace", "power_limit_w": 300})
+    for _ in range(100):
+        model(**tiny.batch([8])).loss.backward()
+        time.sleep(0.05)
+        if handle.end_step().get("simulated/throttle/pause_s", 0) > 0.01:
+            break
+    else:
+        pytest.fail("it never paused")
+    assert handle.close()["simulated/energy/mean_power_w"] > 0
+    assert handle.close() == {}
+
+
+def slowed_loop(nvml_path, ending):
+    nvml, model = MockNvml(nvml_path).install(), tiny.model().train()
+    handle = attach(model, throttle={"actuator": "power_limit", "power_limit_w": 400})
+    while nvml.device() == UNTOUCHED:
+        model(**tiny.batch([8])).loss.backward()
+        handle.end_step()
+    if ending == "error":
+        raise RuntimeError("the loop's own")
+    os.kill(os.getpid(), ending)
+    time.sleep(60)
+
+
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, -signal.SIGTERM), ("error", 1)])
+def test_the_gpu_is_put_back_however_a_users_loop_ends(nvml, tmp_path, ending, status):
+    program = tmp_path / "loop.py"
+    call = f"slowed_loop(Path({str(nvml.path)!r}), {json.dumps(ending)})"
+    program.write_text(f"from {__name__} import Path, slowed_loop\n{call}\n")
+    done = script(program, cwd=tmp_path)
+    assert done.status == status, done.output
+    assert any(change["limit_mw"] < 700_000 for _, change in nvml.calls)
+    assert nvml.device() == UNTOUCHED
+
+
+def exchange_on_the_host(rank, store):
+    """Like NCCL's, this group has no backend for the CPU."""
+    dist.init_process_group("cuda:gloo", f"file://{store}", rank=rank, world_size=2)
+    assert ranks.gathered([rank + 1]) == [[1], [2]]
+    assert ranks.highest([rank]) == [1]
+    assert ranks.from_first(lambda: f"of {rank}") == "of 0"
+
+
+def test_ranks_agree_on_the_host_in_a_users_group_for_gpus_alone(tmp_path):
+    store = (Path(tmp_path, "store"),)
+    torch.multiprocessing.start_processes(exchange_on_the_host, store, 2, start_method="forkserver")
