@@ -211,7 +211,7 @@ def _check_path(key: str, path: str | None) -> None:
     if not path:
         raise ConfigError(
             f"model.{key} is not set. Allowed: a folder or a hub id. For the main job, "
-            "add +experiment=gateskip; for a `model:` block of your own, see docs/configuration.md."
+            "add +experiment=gateskip; for a `model:` block of your own, see docs/mindspeed.md."
         )
     could_be_hub_id = path.count("/") <= 1 and not path.startswith(("/", "."))
     if not os.path.isdir(path) and (os.path.exists(path) or not could_be_hub_id):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import addresses
@@ -26,6 +27,15 @@ def loaded(path, device="cpu"):
     torch.manual_seed(0)  # for the gates
     model, rows = addresses.load(str(path), STEPS * ROWS)
     return model.to(device), rows
+
+
+@contextmanager
+def alone(backend):
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
 
 
 def ours(path, dtype=torch.float32, device="cpu", optim=OPTIM):

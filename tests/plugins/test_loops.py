@@ -49,11 +49,8 @@ def test_each_example_adds_five_lines_at_most(name):
 
 @pytest.fixture(scope="module")
 def ours(model_path):
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
+    with loops.alone("gloo"):
         return loops.ours(model_path)
-    finally:
-        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("loop", ["plain", "accelerate", "Trainer"])
@@ -89,20 +86,19 @@ def test_on_two_ranks_every_loop_gives_our_trainers_losses(model_path, ours, tmp
 @pytest.mark.gpu
 @pytest.mark.parametrize("loop", ["plain", "fully_shard", "accelerate", "Trainer"])
 def test_on_a_gpu_a_loop_gives_our_trainers_losses_and_reads_nvml(model_path, loop, tmp_path):
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    try:
+    with loops.alone("nccl"):
         ours = loops.ours(model_path, torch.float32 if loop == "plain" else torch.bfloat16, "cuda")
-        model, rows = loops.loaded(model_path)
-        model.register_forward_hook(lambda *_: time.sleep(0.1))
-        if loop == "Trainer":
-            arguments = loops.arguments(tmp_path, use_cpu=False, bf16=True)
-            steps = loops.logged_by(with_trainer.train(model, rows, arguments))
-        else:
-            os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
-            examples = {"plain": plain_loop, "fully_shard": own_fsdp, "accelerate": with_accelerate}
-            steps = list(examples[loop].train(model, rows))
-    finally:
-        dist.destroy_process_group()
+    model, rows = loops.loaded(model_path, "cuda" if loop == "plain" else "cpu")
+    model.register_forward_hook(lambda *_: time.sleep(0.1))
+    if loop == "Trainer":
+        arguments = loops.arguments(tmp_path, use_cpu=False, bf16=True)
+        steps = loops.logged_by(with_trainer.train(model, rows, arguments))
+    elif loop == "fully_shard":
+        with loops.alone("nccl"):
+            steps = list(own_fsdp.train(model, rows))
+    else:
+        os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+        steps = list({"plain": plain_loop, "accelerate": with_accelerate}[loop].train(model, rows))
     assert_same_losses(steps, ours, 1e-4 if loop in ("plain", "fully_shard") else 5e-3)
     assert 20 < steps[-1]["energy/power_w"] < 1500
 
