@@ -1,11 +1,10 @@
 """The `megaplug` command."""
 
 import importlib
-import logging
 import sys
-from collections.abc import Callable
 
-from megaplug.errors import MegaplugError, import_extra
+from megaplug.app import flags
+from megaplug.errors import import_extra
 
 _USAGE = """usage: megaplug COMMAND [...]
 
@@ -33,29 +32,14 @@ def main() -> None:
         del sys.argv[1]
         cli.main(command, [sys.executable, "-m", "megaplug", command])
     elif command in ("energy", "report", "dashboard"):
-        logging.basicConfig(format="%(message)s")
-        parser = importlib.import_module(f"megaplug.app.{command}").parser()
-        options = parser.parse_args(arguments)
-        _worded(lambda: options.run(options))
+        importlib.import_module(f"megaplug.app.{command}").main(arguments)
     elif command == "lm-eval":
-        harness = "megaplug.plugins.harness"
-        _worded(lambda: import_extra(harness, "lm-eval", "megaplug lm-eval").main(arguments))
+        with flags.exiting_in_a_line():
+            import_extra("megaplug.plugins.harness", "lm-eval", "megaplug lm-eval").main(arguments)
     elif command in ("-h", "--help"):
         print(_USAGE)
     else:
         sys.exit(f"Error: there is no command {command!r}.\n\n{_USAGE}" if command else _USAGE)
-
-
-def _worded(run: Callable[[], None]) -> None:
-    try:
-        run()
-    except MegaplugError as error:
-        sys.exit(f"Error: {error}")
-    except OSError as error:
-        where = f"cannot write {error.filename}: {error.strerror}." if error.filename else error
-        sys.exit(f"Error: {where}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -74,10 +74,14 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
                     sweeping.name_in_wandb(job, settings, typed)
                 return _start(command, job, settings, program)
         except Exception as error:
-            if not swept:
+            # Caught here, so that a sweep's other jobs still run, and Hydra adds no line.
+            if swept:
+                folder = RunFolder(Path(settings.runtime.output_dir))
+                failures.append(sweeping.explained(error, folder))
+            elif isinstance(error, MegaplugError):
+                failures.append(str(error))
+            else:
                 raise
-            # Caught here, so that the sweep's other jobs still run.
-            failures.append(sweeping.explained(error, RunFolder(Path(settings.runtime.output_dir))))
             print(f"Error: {redacted(failures[-1])}", file=sys.stderr)
             if os.getpid() != process:
                 raise

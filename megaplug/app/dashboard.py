@@ -1,14 +1,20 @@
 """`megaplug dashboard`: saves a W&B workspace for megaplug's runs."""
 
 import argparse
+from collections.abc import Sequence
 
+from megaplug.app import flags
 from megaplug.config import WandbConfig
 from megaplug.errors import MegaplugError
 from megaplug.redaction import redacted
 from megaplug.reporting.workspace import as_json, workspace
 
 
-def parser() -> argparse.ArgumentParser:
+def main(arguments: Sequence[str]) -> None:
+    flags.run(_parser(), arguments)
+
+
+def _parser() -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
         "megaplug dashboard",
         description="Saves a new view in a W&B project, with panels for what a run logs.",

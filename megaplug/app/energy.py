@@ -2,17 +2,23 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from megaplug.app import flags
 from megaplug.config import ThrottleConfig
 from megaplug.errors import ConfigError, ControlError, TelemetryError
 
 _GPU_NAMES = {"a100": "A100", "h100": "H100, extrapolated from an A100"}
 
 
-def parser() -> argparse.ArgumentParser:
+def main(arguments: Sequence[str]) -> None:
+    flags.run(_parser(), arguments)
+
+
+def _parser() -> argparse.ArgumentParser:
     made = argparse.ArgumentParser("megaplug energy", description="See docs/energy.md.")
     commands = made.add_subparsers(required=True, metavar="COMMAND")
 

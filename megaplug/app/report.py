@@ -1,8 +1,10 @@
 """`megaplug report`: ranks a sweep's jobs, or writes one run's report anew."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
+from megaplug.app import flags
 from megaplug.errors import ConfigError
 from megaplug.reporting.console import printable
 from megaplug.reporting.pages import write_page, write_run_report
@@ -11,7 +13,11 @@ from megaplug.reporting.ranking import Ranking, failure_of, jobs_in
 from megaplug.reporting.run_folder import RunFolder
 
 
-def parser() -> argparse.ArgumentParser:
+def main(arguments: Sequence[str]) -> None:
+    flags.run(_parser(), arguments)
+
+
+def _parser() -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
         "megaplug report",
         description="Ranks the runs below a folder, and writes report.html there. Given one run's "
