@@ -81,7 +81,7 @@ def test_after_sigkill_the_record_lets_the_gpu_be_repaired(job, tmp_path, nvml, 
     assert done.status == -signal.SIGKILL
     assert nvml.device() != UNTOUCHED
     if by == "the command":
-        energy.parser().parse_args(["restore"]).run(None)
+        energy.main(["restore"])
     else:
         observing = partial(on_every_rank, nvml.path, partial(nothing, None))
         done = start("train", tmp_path / "next", *job, "train.steps=2", before=observing).wait()
