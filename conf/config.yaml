@@ -1,6 +1,10 @@
-# The commands' config. docs/reference.md describes its keys.
+# Every key and its default comes from the dataclasses in megaplug/config, as `schema`.
+# docs/reference.md describes them.
 defaults:
-  - megaplug
+  - schema
+  - model: null
+  - gateskip: null
+  - optim: null
   - _self_
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -1,4 +1,4 @@
-"""Your own Hydra app, with megaplug's groups: python examples/hydra_app.py gateskip=paper"""
+"""Your own Hydra app, with our groups: python examples/hydra_app.py megaplug/gateskip=paper"""
 
 import addresses
 import hydra

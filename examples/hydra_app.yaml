@@ -1,7 +1,7 @@
 defaults:
-  - model: smollm2_135m
-  - gateskip: model_wide
-  - optim: finetune
+  - megaplug/model: smollm2_135m
+  - megaplug/gateskip: model_wide
+  - megaplug/optim: finetune
   - _self_
 
 train:

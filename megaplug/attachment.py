@@ -5,8 +5,9 @@ wraps the root forward, where FSDP has the head gathered. Sharding comes after t
 optimizer last: one built before sharding holds parameters that are no longer the model's.
 """
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from megaplug.config import (
     OptimConfig,
     ThrottleConfig,
 )
-from megaplug.config.checking import Section, section
+from megaplug.config.checking import Block, section
 from megaplug.energy.own_loop import OwnLoopMonitor
 from megaplug.errors import ModelError
 from megaplug.gateskip.calibration import calibrate
@@ -31,8 +32,6 @@ from megaplug.objective import Objective
 from megaplug.teacher import Teacher
 
 GATE_LR = OptimConfig().gate_lr
-
-Block = TypeVar("Block", bound=Section)
 
 
 class Attachment:
@@ -162,7 +161,7 @@ def attach(
         throttle: reads the GPU's power from the second step on, and may act on it.
     """
     model = base_of(model)
-    if isinstance(model.forward, Objective):
+    if _is_ours(inspect.unwrap(model.forward, stop=_is_ours)):
         raise ModelError("This model is attached already. Call attach once, with every technique.")
     gateskip = _given("gateskip", GateSkipConfig, gateskip)
     chunk_loss = _given("chunk_loss", ChunkLossPlanConfig, chunk_loss)
@@ -180,6 +179,10 @@ def attach(
         objective.balancer = Balancer(model, objective.routers, loss.router_bias_update_rate)
     model.forward = objective
     return Attachment(model, objective, monitor)
+
+
+def _is_ours(forward: Any) -> bool:
+    return isinstance(forward, Objective)
 
 
 def _given(name: str, kind: type[Block], value: Any) -> Block | None:

@@ -21,6 +21,11 @@ class Callback:
 
     pauses = False  # whether no step may be queued ahead of it now. All ranks must agree.
 
+    @property
+    def state_key(self) -> str:
+        """What a checkpoint has its state under."""
+        return type(self).__name__
+
     def on_train_start(self) -> None:
         pass
 

@@ -47,7 +47,9 @@ class Objective:
     def __init__(self, model: Any, loss: LossArguments, plan: ChunkLossPlanConfig | None) -> None:
         # generate() and Trainer read the signature of the forward.
         functools.update_wrapper(self, model.forward, updated=())
-        self.model_forward = model.forward
+        # accelerate's wrapper for mixed precision copies our attributes over its own. One named
+        # `model_forward` would have it call the model past us.
+        self._own_forward = model.forward
         self.loss_type = loss.loss_type
         self.routers = find_routers(model)
         self.router_coef = _router_coefficient(model.config, self.routers, loss)
@@ -68,9 +70,9 @@ class Objective:
         self._warned = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = named_arguments(self.model_forward, args, kwargs)
+        inputs = named_arguments(self._own_forward, args, kwargs)
         if inputs.get("labels") is None:
-            return self.model_forward(*args, **kwargs)
+            return self._own_forward(*args, **kwargs)
         targets, tokens = normalisation.targets_of(inputs), normalisation.real_tokens(inputs)
         del inputs["labels"]
         inputs.pop("shift_labels", None)
@@ -154,7 +156,7 @@ class Objective:
         divergences from the teacher, who is asked only for the sake of a gradient."""
         teacher = self.teacher if torch.is_grad_enabled() else None
         if self.head is not None and self.plan is not None:
-            output, hidden = run_to_head(self.model_forward, self.head, inputs, self.options.rule)
+            output, hidden = run_to_head(self._own_forward, self.head, inputs, self.options.rule)
             total, losses, divergences = weighted_cross_entropy(
                 hidden.flatten(0, 1),
                 self.head.weight,
@@ -169,7 +171,7 @@ class Objective:
                 else None,
             )
         else:
-            output = self.model_forward(**inputs)
+            output = self._own_forward(**inputs)
             logits = output.logits.flatten(0, 1).float()
             if teacher is None:
                 blend = losses = torch.nn.functional.cross_entropy(

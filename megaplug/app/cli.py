@@ -1,4 +1,4 @@
-"""The way in from a command line. Nothing outside this package imports Hydra."""
+"""The way in from a command line."""
 
 import argparse
 import os
@@ -16,8 +16,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megaplug.app import groups, overrides, signals, sweeping
-from megaplug.app.groups import CONF
+from megaplug.app import overrides, signals, sweeping
+from megaplug.app.groups import CONF, register
 from megaplug.config import JobConfig
 from megaplug.config.checking import is_target
 from megaplug.errors import ConfigError, MegaplugError, Stopped
@@ -26,10 +26,6 @@ from megaplug.reporting.run_folder import RunFolder
 
 _EXTRAS = {"hydra/sweeper/optuna": "optuna", "hydra/launcher/submitit": "slurm"}
 _SECRET_IGNORED = "Warning: {} is ignored, and kept out of the run's files. Set HF_TOKEN instead."
-
-
-def register() -> None:
-    groups.register("schema")  # for a user's primary config. In another app the name may be taken.
 
 
 def to_job(composed: DictConfig) -> JobConfig:

@@ -16,22 +16,26 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 
 class _Shared(ConfigNode):
-    """Hydra copies its whole store for each group that `--help` lists, which would take a second in
-    any app. It copies a node again when it loads it, so this one is safe to share."""
+    """Hydra copies its whole store for each group that `--help` lists, which would take a second.
+    It copies a node again when it loads it, so this one is safe to share."""
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
 
 
-def register(schema: str = "megaplug_schema") -> None:
+def register() -> None:
     """Gives Hydra the dataclasses' defaults, and the resolvers that experiments use.
 
     The defaults go in as a plain mapping. A structured schema would refuse the model's extra keys,
     and its messages do not say what is allowed.
     """
-    store, entry = ConfigStore.instance(), f"{schema}.yaml"
-    store.store(name=schema, node=dataclasses.asdict(JobConfig()))
-    store.repo[entry] = _Shared(**vars(store.repo[entry]))
+    store = ConfigStore.instance()
+    store.store(name="schema", node=dataclasses.asdict(JobConfig()))
+    store.repo["schema.yaml"] = _Shared(**vars(store.repo["schema.yaml"]))
+    register_resolvers()
+
+
+def register_resolvers() -> None:
     for resolver in (sizing.by_machine, sizing.share_of):
         if not OmegaConf.has_resolver(resolver.__name__):  # it may be another app's
             OmegaConf.register_new_resolver(resolver.__name__, resolver)

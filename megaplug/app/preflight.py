@@ -133,6 +133,8 @@ def _rehearse(setting: Setting, skeleton: Any) -> None:
     setting.attach(skeleton, job.gateskip)
     if job.lora.enabled and job.model.from_scratch:
         raise ConfigError("lora.enabled cannot be true for a new model, whose weights are random.")
+    if job.lora.enabled and job.model.loss_cfg.router_bias_update_rate:
+        log.warning("router_bias_update_rate has no effect: LoRA freezes the routers.")
     setting.add_adapters(skeleton)
     if not any(parameter.requires_grad for parameter in skeleton.parameters()):
         raise ConfigError("model.freeze leaves nothing to train. Allowed: narrower patterns.")

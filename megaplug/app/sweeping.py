@@ -23,8 +23,7 @@ def name_in_wandb(job: JobConfig, settings: Any, typed: Sequence[str]) -> None:
 
 
 def objective_of(job: JobConfig, folder: RunFolder, needed: bool) -> float | None:
-    summary = folder.read_summary()
-    numbers = {key: value for key, value in summary.items() if isinstance(value, int | float)}
+    numbers = folder.read_figures()
     if needed and (key := job.sweep.objective) not in numbers:
         raise ConfigError(
             f"sweep.objective cannot be {key!r}: this job has no finite figure of that name. The "

@@ -1,6 +1,7 @@
 """The callbacks that a config names under `callbacks`."""
 
-import functools
+import json
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,51 @@ from megaplug import targets
 from megaplug.callback import Callback, Metrics, Step
 from megaplug.config import JobConfig
 from megaplug.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+
+class UserCallback(Callback):
+    """Passes on the public hooks. A user's may return nothing, or tensors."""
+
+    def __init__(self, key: str, callback: Callback) -> None:
+        self._key, self._callback = key, callback
+
+    @property
+    def state_key(self) -> str:
+        return self._key
+
+    def on_train_start(self) -> None:
+        self._callback.on_train_start()
+
+    def on_step_end(self, step: Step) -> Metrics:
+        return self._figures(self._callback.on_step_end(step))
+
+    def on_train_end(self) -> Metrics:
+        return self._figures(self._callback.on_train_end())
+
+    def state(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(json.dumps(self._callback.state() or {}, default=_listed)))
+        except Exception as error:  # the weights are worth more than this state
+            log.warning("The checkpoint lacks the state of %s: %r", self._key, error)
+            return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._callback.restore(state)
+
+    def close(self) -> None:
+        self._callback.close()
+
+    def _figures(self, returned: Any) -> Metrics:
+        said = f"{self._key} returned"
+        try:
+            figures = {str(name): float(value) for name, value in (returned or {}).items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise ConfigError(f"{said} {returned!r}. Allowed: numbers by name.") from None
+        if taken := [name for name in figures if name == "step" or name.startswith("train/")]:
+            raise ConfigError(f"{said} {taken[0]}. Allowed: other names than the trainer's.")
+        return figures
 
 
 def check_targets(job: JobConfig) -> None:
@@ -18,13 +64,11 @@ def check_targets(job: JobConfig) -> None:
 
 
 def build_callbacks(job: JobConfig) -> list[Callback]:
-    callbacks = []
+    callbacks: list[Callback] = []
     for key, target in _named(job):
         if not isinstance(callback := targets.build(target, key), Callback):
             raise _not_a_callback(key, type(callback))
-        for hook in ("on_step_end", "on_train_end"):
-            setattr(callback, hook, functools.partial(_figures, key, getattr(callback, hook)))
-        callbacks.append(callback)
+        callbacks.append(UserCallback(key, callback))
     return callbacks
 
 
@@ -32,16 +76,10 @@ def _named(job: JobConfig) -> Iterator[tuple[str, Any]]:
     return ((f"callbacks.{name}", one) for name, one in job.callbacks.items() if one is not None)
 
 
-def _figures(key: str, hook: Any, *step: Step) -> Metrics:
-    """A user's hook may return nothing, or tensors."""
-    returned = hook(*step) or {}
-    try:
-        figures = {str(name): float(value) for name, value in returned.items()}
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        raise ConfigError(f"{key} returned {returned!r}. Allowed: numbers by name.") from None
-    if taken := [name for name in figures if name == "step" or name.startswith("train/")]:
-        raise ConfigError(f"{key} returned {taken[0]}. Allowed: other names than the trainer's.")
-    return figures
+def _listed(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__} is not JSON")
+    return value.tolist()
 
 
 def _not_a_callback(key: str, kind: type) -> ConfigError:

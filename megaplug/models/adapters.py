@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from transformers.pytorch_utils import Conv1D
 
 from megaplug.config import LoraConfig
@@ -22,7 +24,9 @@ _FACTOR = re.compile(r"(?P<layer>.*\.lora_[AB])\.(?P<adapter>[^.]+)\.weight")
 
 
 def base_of(model: Any) -> Any:
-    """The transformers model inside peft's wrapper, with the adapters in it."""
+    """The transformers model inside the wrappers of DDP, torch.compile and peft, adapters kept."""
+    while isinstance(model, DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        model = model.module if isinstance(model, DistributedDataParallel) else model._orig_mod
     peft = sys.modules.get("peft")
     return model.get_base_model() if peft and isinstance(model, peft.PeftModel) else model
 
@@ -98,11 +102,14 @@ class Merger:
     @classmethod
     def of(cls, model: Any) -> "Merger":
         layers = {name: m for name, m in model.named_modules() if hasattr(m, "base_layer")}
+        uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         for name, layer in layers.items() if has_adapters(model) else ():
             plain = isinstance(layer.base_layer, nn.Linear | Conv1D) and hasattr(layer, "lora_A")
             if not (plain and layer.base_layer.weight.is_floating_point()):
                 raise _unmergeable(name)
             if getattr(layer, "lora_variant", None) or any(layer.lora_bias.values()):
+                raise _unmergeable(name)
+            if uses[id(layer.base_layer.weight)] > 1:
                 raise _unmergeable(name)
         if others := [name for name in model.state_dict() if ".original_module." in name]:
             raise _unmergeable(others[0])
@@ -128,9 +135,10 @@ class Merger:
         return merged
 
     def save_adapter(self, configs: Mapping[str, Any], folder: Path) -> None:
-        """As peft would, if there is just one."""
-        if len(configs) == 1:
-            next(iter(configs.values())).save_pretrained(folder)
+        """As peft would, if there is just one, and it is nothing but factors."""
+        config, *others = configs.values()
+        if not others and config.bias == "none":
+            config.save_pretrained(folder)
             named = {
                 _FACTOR.sub(r"base_model.model.\g<layer>.weight", name): factor
                 for name, factor in self.factors.items()
@@ -140,6 +148,6 @@ class Merger:
 
 def _unmergeable(name: str) -> UnsupportedModelError:
     return UnsupportedModelError(
-        f"{name} is not plain LoRA on a linear layer, so it cannot be merged while saving. "
-        "Save the model that peft's merge_and_unload() returns."
+        f"{name} is not plain LoRA on an untied linear layer, so it cannot be merged while "
+        "saving. Save the model that peft's merge_and_unload() returns."
     )

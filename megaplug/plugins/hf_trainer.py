@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,10 +71,7 @@ class TrainerCallback(transformers.TrainerCallback):
         # The Trainer has a `loss` and a `train/` of its own.
         self._unlogged = {key.removeprefix("train/"): value for key, value in metrics.items()}
         del self._unlogged["loss"]
-        self._note_state(state, control)
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._note_state(state, control)
+        self._note_state(state)  # at every step, since a later callback may yet ask for a save
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         """The Trainer's integrations have been called already, so W&B is told here."""
@@ -90,6 +88,9 @@ class TrainerCallback(transformers.TrainerCallback):
         state.log_history[-1].update(self.handle.close())
         if (gates := self.handle.gates) is None:
             return
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            best = Path(state.best_model_checkpoint, transformers.trainer.TRAINER_STATE_NAME)
+            self._resume(transformers.TrainerState.load_from_json(best))
         batches, rows = [], 0
         for batch in parts["train_dataloader"]:
             batches.append(batch)
@@ -99,10 +100,8 @@ class TrainerCallback(transformers.TrainerCallback):
         if batches:
             self.handle.calibrate(batches)
 
-    def _note_state(self, state: Any, control: Any) -> None:
+    def _note_state(self, state: Any) -> None:
         """Of a model with adapters the Trainer saves those alone, so the gates go in here."""
-        if not (control.should_save or control.should_evaluate):  # the best model may be saved
-            return
         saved = {"format_version": STATE_VERSION, "handle": self.handle.state_dict()}
         if self.handle.gates is not None and has_adapters(self._model):
             weights = self.handle.gates.state_dict()

@@ -29,8 +29,7 @@ class Job:
 
     @classmethod
     def at(cls, folder: RunFolder, name: str) -> "Job":
-        record, summary = folder.read_record(), folder.read_summary()
-        figures = {key: value for key, value in summary.items() if isinstance(value, int | float)}
+        record, figures = folder.read_record(), folder.read_figures()
         config = flat_config(JobConfig(), record["config"]) if "config" in record else {}
         if KEPT not in figures and "eval/perplexity" in figures:  # it has no gates
             figures[KEPT] = 1.0

@@ -174,6 +174,11 @@ class RunFolder:
     def read_summary(self) -> dict[str, Any]:
         return {key: value for key, value in _read(self.summary).items() if key != "format_version"}
 
+    def read_figures(self) -> dict[str, float]:
+        """The summary's finite numbers."""
+        summary = self.read_summary()
+        return {key: value for key, value in summary.items() if isinstance(value, int | float)}
+
     def write_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
         _write(self.samples, "\n".join(map(json.dumps, samples)))
 

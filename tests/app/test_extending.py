@@ -7,10 +7,12 @@ import subprocess
 import sys
 from functools import partial
 
+import hydra
 import pytest
 import torch
 
 import megaplug
+from megaplug.app import cli
 from megaplug.app.user_callbacks import build_callbacks, check_targets
 from megaplug.config import DataConfig, JobConfig
 from megaplug.data.corpus import build_corpus
@@ -22,11 +24,13 @@ from tests.app.test_resuming import faulty
 from tests.app.test_train import TRAINING_ONLY
 
 APP = """
-import hydra, json, omegaconf, sys
+import hydra, sys
 
-@hydra.main(config_path="conf", config_name="config", version_base="1.3")
+hydra.core.config_store.ConfigStore.instance().store(name="config", node={"model": "resnet"})
+
+@hydra.main(config_name="config", version_base="1.3")
 def main(config):
-    print(json.dumps(omegaconf.OmegaConf.to_container(config, resolve=True)))
+    print(*config.values(), "megaplug" in sys.modules)
 
 main()
 """
@@ -38,14 +42,23 @@ def test_an_app_of_ones_own_trains_with_our_groups(model_path, tmp_path):
     assert [line[-4:] for line in done.splitlines()[-5:]] == ["0.80", *["0.60"] * 4]
 
 
-def test_an_app_may_take_our_whole_config_and_its_own_options_win(tmp_path):
-    (tmp_path / "conf/optim").mkdir(parents=True)
+@pytest.mark.parametrize("group", ["model", "gateskip", "optim"])
+def test_in_another_app_each_option_gives_the_block_that_it_gives_here(group, tmp_path):
+    def block(folder, name, *keys):
+        with hydra.initialize_config_dir(str(folder), version_base="1.3"):
+            return hydra.compose(name, ["++train.steps=20", *keys])
+
+    cli.register()
+    for option in (file.stem for file in (cli.CONF / group).iterdir()):
+        theirs = block(tmp_path, None, f"+megaplug/{group}@mine={option}")
+        assert theirs.keys() == {"mine", "train"}
+        assert theirs.mine == block(cli.CONF, "config", f"{group}={option}")[group]
+
+
+def test_an_app_that_lists_none_of_our_groups_is_left_alone(tmp_path):
     (tmp_path / "app.py").write_text(APP)
-    (tmp_path / "conf/config.yaml").write_text("defaults: [megaplug, _self_]\nmine: 1\n")
-    (tmp_path / "conf/optim/sampled.yaml").write_text("lr: 0.5\n")
-    config = json.loads(run_app(tmp_path / "app.py", "+experiment=gateskip", cwd=tmp_path))
-    assert (config["mine"], config["optim"]["lr"]) == (1, 0.5)
-    assert config["gateskip"]["budget_warmup_steps"] == int(0.15 * config["train"]["steps"])
+    done = run_app(tmp_path / "app.py", "model=vit", "+experiment=first", cwd=tmp_path)
+    assert done.split() == ["vit", "first", "False"]
 
 
 def run_app(path, *keys, cwd):
@@ -120,6 +133,16 @@ class Returning(megaplug.Callback):
 
     def on_step_end(self, step):
         return {"mine": torch.tensor(2)} if self.value == "tensor" else self.value
+
+    def state(self):
+        return {"mine": torch.tensor([2]) if self.value == "tensor" else self}
+
+
+def test_a_callbacks_state_never_costs_the_checkpoint(caplog):
+    named = {one: {"_target_": f"{__name__}.Returning", "value": one} for one in ("tensor", "odd")}
+    states = {one.state_key: one.state() for one in build_callbacks(JobConfig(callbacks=named))}
+    assert states == {"callbacks.tensor": {"mine": [2]}, "callbacks.odd": {}}
+    assert "lacks the state of callbacks.odd: TypeError('a Returning is not JSON')" in caplog.text
 
 
 def test_a_callback_may_return_nothing_or_tensors_but_not_the_trainers_names():

@@ -74,6 +74,21 @@ def test_other_kinds_of_adapter_are_refused_until_peft_has_merged_them(settings,
     assert megaplug.load(tmp_path / "model").state_dict().keys() == tiny.model().state_dict().keys()
 
 
+def test_an_adapter_on_a_tied_head_is_refused_and_not_dropped(tmp_path):
+    model = tiny.model(tie_word_embeddings=True)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "lm_head"]))
+    with pytest.raises(UnsupportedModelError, match="lm_head is not plain LoRA on an untied"):
+        megaplug.save(model, tmp_path / "model")
+
+
+def test_a_wrapped_model_saves_and_an_adapter_with_trained_biases_only_merged(one_rank, tmp_path):
+    model = taught(peft.get_peft_model(tiny.model("gpt2"), peft.LoraConfig(bias="all")))
+    megaplug.save(torch.compile(torch.nn.parallel.DistributedDataParallel(model)), tmp_path / "m")
+    assert not (tmp_path / "m/adapter").exists()
+    logits = [one(tiny.tokens()).logits for one in (megaplug.load(tmp_path / "m"), model)]
+    torch.testing.assert_close(*logits, atol=2e-5, rtol=1e-4)
+
+
 def test_adapters_go_on_the_named_layers_that_are_not_frozen():
     model = tiny.model()
     freeze(model, ["model.layers.{0-1}"])

@@ -3,7 +3,7 @@ import peft
 import plain_loop
 import pytest
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 import megaplug
 from megaplug.errors import ConfigError
@@ -19,19 +19,40 @@ def trainer_of(model, rows, settings, gates=SAMPLED, **more):
     return Trainer(model, settings, train_dataset=rows, callbacks=[callback], **more)
 
 
+def adapted(model, rows):
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")), rows
+
+
+class SavingAtTwo(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_save = state.global_step == 2
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_resumed_trainer_goes_on_as_it_would_have(model_path, tmp_path, lora):
     def run(**resuming):
-        model, rows = loaded(model_path)
-        model = (
-            peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")) if lora else model
-        )
-        trainer = trainer_of(model, rows, arguments(tmp_path, save_strategy="steps", save_steps=2))
+        parts = adapted(*loaded(model_path)) if lora else loaded(model_path)
+        trainer = trainer_of(*parts, arguments(tmp_path))
+        trainer.add_callback(SavingAtTwo)
         trainer.train(**resuming)
         return logged_by(trainer)
 
     whole = run()
     assert run(resume_from_checkpoint=str(tmp_path / "checkpoint-2")) == whole
+
+
+def test_the_best_model_comes_back_with_its_own_gates_and_budget(model_path, tmp_path):
+    def gates_after(steps, **more):
+        model, rows = adapted(*loaded(model_path))
+        settings = arguments(tmp_path / str(steps), max_steps=steps, **more)
+        trainer_of(model, rows, settings, eval_dataset=rows[:4]).train()
+        return model.gateskip
+
+    each = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    worst = {"metric_for_best_model": "eval_loss", "greater_is_better": True}  # so, the first
+    best, expected = gates_after(4, load_best_model_at_end=True, **each, **worst), gates_after(2)
+    assert best.budget == expected.budget > 0.8
+    torch.testing.assert_close(best.state_dict(), expected.state_dict())
 
 
 def test_the_saved_model_keeps_its_budget_and_has_others(model_path, tmp_path):

@@ -17,7 +17,7 @@ import with_accelerate
 import with_trainer
 
 from megaplug import attach, ranks
-from megaplug.errors import ConfigError
+from megaplug.errors import ConfigError, ModelError
 from tests import tiny
 from tests.app.commands import EXAMPLES, environment_at, script
 from tests.energy.mock_nvml import UNTOUCHED, MockNvml
@@ -34,7 +34,7 @@ def assert_same_losses(theirs, ours, tolerance=1e-5):
             [s[key] for s in ours], rel=tolerance
         )
     for key in ("gateskip/budget", "gateskip/kept", "gateskip/sparsity/1.mlp"):
-        expected = pytest.approx([step[key] for step in ours], abs=200 * tolerance)
+        expected = pytest.approx([step[key] for step in ours], abs=min(200 * tolerance, 0.1))
         assert [step[key] for step in theirs] == expected
 
 
@@ -66,6 +66,22 @@ def test_a_loop_gives_our_trainers_losses_and_the_gpus_power(
         steps = list({"plain": plain_loop, "accelerate": with_accelerate}[loop].train(model, rows))
     assert_same_losses(steps, ours)
     assert steps[-1]["energy/power_w"] == 650
+
+
+@pytest.mark.parametrize("loop", ["accelerate", "Trainer"])
+def test_mixed_precision_keeps_our_loss(model_path, ours, loop, tmp_path):
+    os.environ.update(ACCELERATE_USE_CPU="true", ACCELERATE_MIXED_PRECISION="bf16")
+    (model, rows), dtypes = loops.loaded(model_path), set()
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *io: dtypes.add(io[2].dtype))
+    if loop == "Trainer":
+        arguments = loops.arguments(tmp_path, bf16=True)
+        steps = loops.logged_by(with_trainer.train(model, rows, arguments))
+    else:
+        steps = list(with_accelerate.train(model, rows))
+    assert torch.bfloat16 in dtypes
+    assert_same_losses(steps, ours, 5e-3)
+    with pytest.raises(ModelError, match="attached already"):
+        attach(model)
 
 
 def test_on_two_ranks_every_loop_gives_our_trainers_losses(model_path, ours, tmp_path):

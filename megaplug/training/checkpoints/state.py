@@ -94,7 +94,7 @@ class TrainingState:
     def _named_callbacks(self) -> dict[str, Callback]:
         named: dict[str, Callback] = {}
         for callback in self.callbacks:
-            name = type(callback).__name__
+            name = callback.state_key
             while name in named:
                 name += "'"
             named[name] = callback
