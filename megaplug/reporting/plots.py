@@ -39,9 +39,6 @@ def _loss(curves: Curves) -> Iterator[Plot]:
 def _gates(curves: Curves) -> Iterator[Plot]:
     if "gateskip/kept" not in curves:
         return
-    names = {"gateskip/kept": "kept", "gateskip/budget": "budget"}
-    draw = functools.partial(_lines, curves, names, "share of skippable FLOPs")
-    yield drawn(BUDGET, "Compute", "What the gates keep, as the budget falls.", draw)
 
     def heat_map(figure: Any) -> None:
         both = figure.subplots(1, 2, sharey=True)
@@ -56,6 +53,9 @@ def _gates(curves: Curves) -> Iterator[Plot]:
         figure.colorbar(image, ax=both, label="share of tokens that skip")
 
     yield drawn(GATES, "Gates", "Which branches are skipped, layer by layer.", heat_map)
+    names = {"gateskip/kept": "kept", "gateskip/budget": "budget"}
+    draw = functools.partial(_lines, curves, names, "share of skippable FLOPs")
+    yield drawn(BUDGET, "Compute", "What the gates keep, as the budget falls.", draw)
 
 
 _CELLS: dict[str, Any] = {"aspect": "auto", "origin": "lower", "interpolation": "nearest"}
