@@ -84,6 +84,7 @@ def _experts(loads: Mapping[str, list[int]]) -> Iterator[Plot]:
         for row, counts in zip(cells, loads.values(), strict=True):
             row[: len(counts)] = np.divide(counts, max(1, sum(counts))) * len(counts)
         axes = figure.subplots()
+        axes.set_facecolor(FAINT)  # where a router has fewer experts; white is an even load
         image = axes.imshow(cells, "RdBu_r", vmin=0, vmax=2, **_CELLS)
         every = -(-len(loads) // 12)
         axes.set_yticks(range(0, len(loads), every), list(loads)[::every])
@@ -92,7 +93,8 @@ def _experts(loads: Mapping[str, list[int]]) -> Iterator[Plot]:
         figure.colorbar(image, label="load over the router's mean", extend="max")
 
     if loads:
-        yield drawn(EXPERTS, "Experts", "The saved model's loads on the held-out text.", draw)
+        caption = "The saved model's loads on the held-out text. Grey marks no expert."
+        yield drawn(EXPERTS, "Experts", caption, draw)
 
 
 def _power(curves: Curves, limit_w: float | None) -> Iterator[Plot]:
