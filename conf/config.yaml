@@ -21,6 +21,7 @@ hydra:
         megaplug generate model.model_name_or_path=RUN/model 'generate.prompts=["Once"]'
 
       Config groups, chosen as model=OPTION. experiment and sweep take a plus: +experiment=OPTION.
+      Those under megaplug/ are the same ones, for other Hydra apps.
 
       $APP_CONFIG_GROUPS
       Any key is set as key=value. `--cfg job` shows them all, and docs/reference.md describes them.

@@ -14,11 +14,13 @@ import megaplug  # +
 GATES = {"mask_in_training": True, "budget_end": 0.8, "budget_warmup_steps": 3}  # +
 
 
-def train(model: Any, rows: list[addresses.Batch]) -> Iterator[dict[str, float]]:
+def train(
+    model: Any, rows: list[addresses.Batch], dtype: torch.dtype = torch.bfloat16
+) -> Iterator[dict[str, float]]:
     handle = megaplug.attach(model, gateskip=GATES, chunk_loss={}, throttle={})  # +
     fully_shard(handle.gates)  # + with no policy, so that they stay fp32
     for unit in (*model.model.layers, model):
-        fully_shard(unit, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        fully_shard(unit, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
     optimizer = torch.optim.AdamW(handle.parameter_groups(), lr=1e-4, weight_decay=0)  # ~
     mine = rows[dist.get_rank() :: dist.get_world_size()]
     for batch in torch.utils.data.DataLoader(mine, batch_size=8 // dist.get_world_size()):
@@ -29,10 +31,11 @@ def train(model: Any, rows: list[addresses.Batch]) -> Iterator[dict[str, float]]
 
 
 if __name__ == "__main__":
-    if torch.cuda.is_available():
+    if gpu := torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-    for metrics in train(*addresses.load()):
+    dist.init_process_group("nccl" if gpu else "gloo")
+    dtype = torch.bfloat16 if gpu else torch.float32  # many CPUs take minutes a step in bf16
+    for metrics in train(*addresses.load(), dtype):
         if dist.get_rank() == 0:
             print(f"loss {metrics['train/loss']:.3f}, kept {metrics['gateskip/kept']:.2f}")
     dist.destroy_process_group()

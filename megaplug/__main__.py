@@ -3,6 +3,7 @@
 import importlib
 import sys
 
+from megaplug import __version__
 from megaplug.app import flags
 from megaplug.errors import import_extra
 
@@ -38,6 +39,8 @@ def main() -> None:
             import_extra("megaplug.plugins.harness", "lm-eval", "megaplug lm-eval").main(arguments)
     elif command in ("-h", "--help"):
         print(_USAGE)
+    elif command == "--version":
+        print(f"megaplug {__version__}")
     else:
         sys.exit(f"Error: there is no command {command!r}.\n\n{_USAGE}" if command else _USAGE)
 

@@ -6,10 +6,12 @@ optimizer last: one built before sharding holds parameters that are no longer th
 """
 
 import inspect
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from megaplug.balance import Balancer
 from megaplug.config import (
@@ -26,23 +28,30 @@ from megaplug.gateskip.calibration import calibrate
 from megaplug.gateskip.gates import gates_of, install_gates
 from megaplug.gateskip.priming import prime
 from megaplug.gateskip.statistics import staged_statistics
+from megaplug.loop_checks import LoopChecks
 from megaplug.losses.normalisation import StepSize
 from megaplug.models.adapters import base_of
 from megaplug.objective import Objective
 from megaplug.teacher import Teacher
 
+log = logging.getLogger(__name__)
+
 GATE_LR = OptimConfig().gate_lr
+Batches = Sequence[Mapping[str, Tensor]] | Mapping[str, Tensor]  # several, or one
 
 
 class Attachment:
     """What `attach` returns: the gates, and the calls that a training loop makes."""
 
-    def __init__(self, model: Any, objective: Objective, monitor: OwnLoopMonitor | None) -> None:
+    def __init__(
+        self, model: Any, objective: Objective, monitor: OwnLoopMonitor | None, checks: LoopChecks
+    ) -> None:
         self.gates = objective.gates
         self._steps_done = 0
         self._model = model
         self._objective = objective
         self._monitor = monitor
+        self._checks = checks
 
     @property
     def steps_done(self) -> int:
@@ -89,12 +98,12 @@ class Attachment:
         if self.gates is not None and self.gates.config.kind != "vector":
             prime(self._model, self.gates, batch)
 
-    def begin_step(self, micro_batches: Sequence[Mapping[str, Tensor]]) -> None:
+    def begin_step(self, micro_batches: Batches) -> None:
         """Announces this rank's micro-batches, so that each one's loss is its share of the step.
 
         Needed with accumulation or several ranks, and then on every rank. Do not divide the losses.
         """
-        self._objective.step = StepSize.count(micro_batches)
+        self._objective.step = StepSize.count(_listed(micro_batches))
 
     def end_step(self) -> dict[str, float]:
         """Moves the budget, threshold and router biases; returns the step's figures over all ranks.
@@ -102,8 +111,8 @@ class Attachment:
         Call it once a step on every rank, after the optimizer's. The throttler may pause here.
         """
         metrics = self.queue_end_step()[1]()
+        self._checks.end_step(tokens := int(metrics["train/tokens"]))
         if self._monitor is not None:
-            tokens = int(metrics["train/tokens"])
             metrics |= self._monitor.end_step(self.steps_done, tokens, self._model.device)
         return metrics
 
@@ -129,13 +138,17 @@ class Attachment:
         balance = dict if balancer is None else balancer.end_step(sound)
         return sound, lambda: {**terms(), "gateskip/budget": budget, **skipping(), **balance()}
 
-    def calibrate(self, batches: Sequence[Mapping[str, Tensor]]) -> float:
+    def calibrate(self, batches: Batches) -> float:
         """Sets the threshold so that the budget is kept on these batches; returns the share kept.
 
         It also finds the thresholds of other budgets, for `megaplug.load`.
         A step's threshold lags the weights by a step, so call this before saving, on every rank.
         """
-        return 1.0 if self.gates is None else calibrate(self._model, self.gates, batches)
+        if (gates := self.gates) is None:
+            return 1.0
+        if self._checks.has_steps and (shortfall := gates.config.shortfall(self.steps_done)):
+            log.warning("%s", shortfall)
+        return calibrate(self._model, gates, _listed(batches))
 
 
 def attach(
@@ -170,15 +183,22 @@ def attach(
     # Made before anything is changed, so that what it refuses leaves the model as it was.
     objective = Objective(model, loss, chunk_loss)
     monitor = OwnLoopMonitor(throttle) if throttle and throttle.enabled else None
+    learning = None
     if gateskip is not None and gateskip.enabled:
+        if any(isinstance(module, FSDPModule) for module in model.modules()):
+            log.warning("The model is sharded already, and its gates will not be. Attach first.")
         teacher = Teacher(model, gateskip.distill_weight) if gateskip.distill_weight else None
-        install_gates(model, gateskip)
+        learning = install_gates(model, gateskip)
         objective.teacher = teacher
     objective.gates = gates_of(model)
     if objective.routers:
         objective.balancer = Balancer(model, objective.routers, loss.router_bias_update_rate)
     model.forward = objective
-    return Attachment(model, objective, monitor)
+    return Attachment(model, objective, monitor, LoopChecks(learning))
+
+
+def _listed(batches: Batches) -> Sequence[Mapping[str, Tensor]]:
+    return [batches] if isinstance(batches, Mapping) else batches
 
 
 def _is_ours(forward: Any) -> bool:

@@ -34,6 +34,8 @@ def to_job(composed: DictConfig) -> JobConfig:
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    if "experiment" in values:
+        raise ConfigError("An experiment's file must begin with the line: # @package _global_")
     job = JobConfig.from_mapping(values)
     for key in list(filter(names_a_secret, job.model.extra)):
         del job.model.extra[key]
@@ -52,7 +54,7 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
     for secret in filter(overrides.is_secret, sys.argv[1:]):  # Hydra and W&B store the arguments
         sys.argv.remove(secret)
         print(_SECRET_IGNORED.format(secret.partition("=")[0]), file=sys.stderr)
-    sys.argv[1:] = map(overrides.mended, sys.argv[1:])
+    sys.argv[1:] = map(overrides.mended, overrides.before_flags(sys.argv[1:]))
     started_as = started_as or [sys.executable, sys.argv[0]]
     program = [*started_as, *_config_flags()]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # has Hydra raise its errors, so that we can word them
@@ -81,6 +83,8 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
             print(f"Error: {redacted(failures[-1])}", file=sys.stderr)
             if os.getpid() != process:
                 raise
+            if isinstance(error, sweeping.UnknownObjectiveError) and len(sweeps) == 1:
+                sys.exit(1)  # every other trial would train in vain too
             return None
 
     try:
@@ -107,6 +111,9 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
         message = str(error).partition("Config search path")[0].strip()
         extras = (extra for group, extra in _EXTRAS.items() if f"not find '{group}" in message)
         sys.exit(" ".join([f"Error: {message}", *map("\nInstall the {} extra.".format, extras)]))
+    except BrokenPipeError:  # as in `--help | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
     except OSError as error:  # reading has errors of its own, so this is about writing
         sys.exit(f"Error: {error}. Check that hydra.run.dir can be written to, and has room.")
     if failures:
@@ -114,11 +121,8 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
 
 
 def _repeating(started_as: Sequence[str], sweep: str) -> str:
-    words = [*started_as, *(word for word in sys.argv[1:] if "hydra.sweep.dir=" not in word)]
-    after = next(
-        (at for at, word in enumerate(words) if "=" in word and word[0] != "-"), len(words)
-    )
-    words.insert(after, overrides.setting_of("hydra.sweep.dir", sweep))  # among the overrides
+    words = [*started_as, overrides.setting_of("hydra.sweep.dir", sweep)]
+    words += (word for word in sys.argv[1:] if "hydra.sweep.dir=" not in word)
     return f"To go on with the whole sweep, run:\n  {redacted(shlex.join(words))}"
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hydra.core.config_store import ConfigNode, ConfigStore
+from hydra.plugins.config_source import ConfigSource
 from omegaconf import OmegaConf
 
 from megaplug.app import sizing
@@ -13,6 +14,7 @@ from megaplug.config import JobConfig
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the configs inside the package, a checkout beside it.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_read_header = ConfigSource._get_header_dict
 
 
 class _Shared(ConfigNode):
@@ -33,6 +35,10 @@ def register() -> None:
     store.store(name="schema", node=dataclasses.asdict(JobConfig()))
     store.repo["schema.yaml"] = _Shared(**vars(store.repo["schema.yaml"]))
     register_resolvers()
+    # Hydra would not see a `# @package` line behind a byte-order mark.
+    ConfigSource._get_header_dict = staticmethod(  # type: ignore[method-assign]
+        lambda config_text: _read_header(config_text.removeprefix("\ufeff"))
+    )
 
 
 def register_resolvers() -> None:

@@ -1,6 +1,7 @@
 """Writes overrides, and mends those that Hydra would refuse with advice that does not help."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,17 @@ from megaplug.config import JobConfig
 from megaplug.redaction import names_a_secret
 
 _SETTING = re.compile(r"(?P<plus>\+*)(?P<key>\w+(\.\w+)+)=(?P<value>.*)", re.DOTALL)
+_PATH_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn")
+
+
+def before_flags(arguments: Sequence[str]) -> list[str]:
+    """Puts the overrides first, since Hydra takes them only in one unbroken row."""
+    overrides: list[str] = []
+    flags: list[str] = []
+    for previous, word in itertools.pairwise(["", *arguments]):
+        sets = ("=" in word or word.startswith("~")) and not word.startswith("-")
+        (overrides if sets and previous not in _PATH_FLAGS else flags).append(word)
+    return overrides + flags
 
 
 def mended(argument: str) -> str:

@@ -168,9 +168,5 @@ def _announce(plan: Plan, skeleton: Any) -> None:
     if device.type == "cpu" and steps * rows * job.data.seq_len < DEMONSTRATION_TOKENS:
         log.info("So short a run is a demonstration: every stage is real, but expect a poor model.")
     gateskip = job.gateskip
-    if gateskip.enabled and steps < gateskip.budget_warmup_steps:
-        log.warning(
-            "The run ends at budget %.3f, short of gateskip.budget_end, because "
-            "gateskip.budget_warmup_steps is above train.steps.",
-            gateskip.budget_after(steps),
-        )
+    if gateskip.enabled and (shortfall := gateskip.shortfall(steps)):
+        log.warning("%s", shortfall)

@@ -48,5 +48,10 @@ def report(path: Path, by: str | None = None, highest: bool = False) -> None:
 
 
 def _aligned(table: list[list[str]]) -> list[str]:
+    table = [[_shortened(cell) for cell in row] for row in table]  # the page has them whole
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+
+
+def _shortened(cell: str, kept: int = 20) -> str:
+    return cell if len(cell) <= 2 * kept + 3 else f"{cell[:kept]}...{cell[-kept:]}"

@@ -32,7 +32,7 @@ _TEXT = ("data.train*", "data.eval*", "data.held_out_share", "data.*_field")
 _MODEL = "model.model_name_or_path"
 _INSTEAD = (
     " To train on from it, name it or one of its checkpoints as checkpoint.resume in a new folder. "
-    "scripts/eval.py and scripts/export.py take its model/."
+    "`megaplug eval` and `megaplug export` take its model/."
 )
 
 

@@ -25,7 +25,10 @@ Ranked = Callable[..., None]  # takes `rank`, `world_size` and `store`
 STOPPING_S = 120.0  # for the others, once a rank has stopped as it was asked to
 _STOPPED = 128 + signal.SIGTERM
 _SET_PARENT_DEATH_SIGNAL = 1
-_LONGEST_REPORT = 6000  # characters: a full pipe would block the rank that writes
+_LONGEST_CAUSE, _LONGEST_REPORT = (
+    500,
+    6000,
+)  # characters: a full pipe would block the rank that writes
 
 
 def spawn(run: Ranked, world_size: int) -> None:
@@ -121,8 +124,10 @@ def _rank_main(rank: int, folder: str, world_size: int, errors: Any, parent: int
     except MegaplugError as error:
         errors.put(error)
         status = 1
-    except Exception:
-        errors.put(f"Rank {rank} has failed.\n{traceback.format_exc()[-_LONGEST_REPORT:]}")
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"[:_LONGEST_CAUSE]
+        trace = traceback.format_exc()[-_LONGEST_REPORT:]
+        errors.put(f"Rank {rank} has failed with {cause}\n\n{trace}")
         status = 1
     sys.stdout.flush()
     sys.stderr.flush()

@@ -14,6 +14,10 @@ from megaplug.reporting.console import note_ending
 from megaplug.reporting.run_folder import RunFolder
 
 
+class UnknownObjectiveError(ConfigError):
+    """A job has run to its end without a figure of that name, finite or not."""
+
+
 def name_in_wandb(job: JobConfig, settings: Any, typed: Sequence[str]) -> None:
     """By its number, and its overrides but for those that were `typed` with a single value."""
     fixed = fixed_keys(typed)
@@ -25,7 +29,7 @@ def name_in_wandb(job: JobConfig, settings: Any, typed: Sequence[str]) -> None:
 def objective_of(job: JobConfig, folder: RunFolder, needed: bool) -> float | None:
     numbers = folder.read_figures()
     if needed and (key := job.sweep.objective) not in numbers:
-        raise ConfigError(
+        raise (ConfigError if key in folder.read_summary() else UnknownObjectiveError)(
             f"sweep.objective cannot be {key!r}: this job has no finite figure of that name. The "
             f"nearest in its summary.json is {nearest(key, numbers or ['none'])}."
         )

@@ -32,7 +32,8 @@ from megaplug.evaluation.perplexity import score
 from megaplug.gateskip.calibration import calibrate
 from megaplug.models import backends
 from megaplug.models.flops import training_flops
-from megaplug.reporting.reporter import Reporter
+from megaplug.reporting.console import note_ending
+from megaplug.reporting.reporter import Reporter, write_report
 from megaplug.reporting.wandb_view import WandbView
 from megaplug.training.callbacks.garbage import FrozenHeap
 from megaplug.training.callbacks.profiler import Profiler
@@ -72,14 +73,18 @@ def run(job: JobConfig, path: Path, command: Sequence[str] = ()) -> None:
 
 
 def _launch(plan: Plan, start: Start) -> None:
-    job = plan.setting.job
+    job, folder = plan.setting.job, plan.setting.folder
     try:
         launch.launch(functools.partial(_run_rank, plan, start), plan.world_size, job.parallel)
-    except BaseException:
-        # Once one rank has failed the others are killed, and cannot put their GPUs back.
+    except BaseException as error:
+        # Once one rank has failed the others are killed, and cannot put their GPUs back or say why.
         if job.throttle.actuator in ACTUATORS and not job.throttle.simulate:
-            with logging_if(True, plan.setting.folder):
+            with logging_if(True, folder):
                 energy.repair_all(log.info)
+        if plan.world_size > 1 and not launch.launched_externally():
+            note_ending(folder.log, error)
+            if isinstance(error, Exception) and job.report.enabled and folder.metrics.exists():
+                write_report(folder, error)
         raise
 
 

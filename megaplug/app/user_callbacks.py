@@ -12,6 +12,8 @@ from megaplug.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
+_HOOKS = "on_train_start, on_step_end and on_train_end"
+
 
 class UserCallback(Callback):
     """Passes on the public hooks. A user's may return nothing, or tensors."""
@@ -68,6 +70,9 @@ def build_callbacks(job: JobConfig) -> list[Callback]:
     for key, target in _named(job):
         if not isinstance(callback := targets.build(target, key), Callback):
             raise _not_a_callback(key, type(callback))
+        for name in dir(type(callback)):
+            if name.startswith("on_") and not hasattr(Callback, name):
+                log.warning("%s has %s, which is no hook. Hooks: %s.", key, name, _HOOKS)
         callbacks.append(UserCallback(key, callback))
     return callbacks
 

@@ -53,3 +53,12 @@ class GateSkipConfig(Section):
             return max(LOWEST_BUDGET, self.budget_end)
         fall = (self.budget_start - self.budget_end) * steps / self.budget_warmup_steps
         return max(LOWEST_BUDGET, self.budget_start - fall)
+
+    def shortfall(self, steps: int) -> str | None:
+        """A warning, if so many steps end before the budget has fallen."""
+        if steps >= self.budget_warmup_steps or self.budget_start == self.budget_end:
+            return None
+        return (
+            f"The run ends at budget {self.budget_after(steps):.3f}, short of gateskip.budget_end, "
+            f"because gateskip.budget_warmup_steps is above its {steps} steps."
+        )

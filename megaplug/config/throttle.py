@@ -22,7 +22,7 @@ class ThrottleConfig(Section):
     """A share of the power limit. Under it, no more speed is given up for energy or for a
     forecast."""
     slo_break_max_pct: float = option(0.0, at_least=0, at_most=100)
-    """The percentage of windows that may exceed it."""
+    """The percentage of 60 s windows that may exceed `max_slowdown_pct`."""
     _: KW_ONLY
     max_slowdown_pct: float = option(5.0, at_least=0)
     """The slowdown allowed in each 60 s window, in percent."""

@@ -17,6 +17,12 @@ from megaplug.models.loading import load_config
 
 # What the harness hands its own loader by default, and has no bearing on ours.
 _UNUSED = {"gpus", "offload_folder", "quantization_config"}
+_HELP = """Scores a model with its gates on, at its saved budget or another:
+
+  megaplug lm-eval --model_args pretrained=RUN/model,budget=0.9 --tasks piqa
+
+Leave --model out: `hf` would drop the gates. The harness's own help follows.
+"""
 
 
 @register_model("megaplug")
@@ -54,5 +60,7 @@ def main(arguments: Sequence[str]) -> None:
     """The harness's own command line, with `--model megaplug` unless another is named."""
     words = list(arguments[1:] if arguments[:1] == ["run"] else arguments)
     runs = not words or words[0] not in ("ls", "validate")
+    if runs and {"-h", "--help"} & set(words):
+        print(_HELP)
     sys.argv = ["megaplug lm-eval", *["run", "--model", "megaplug"] * runs, *words]
     cli_evaluate()

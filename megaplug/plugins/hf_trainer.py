@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from megaplug.models.adapters import has_adapters
 log = logging.getLogger(__name__)
 
 STATE_VERSION = 1
+WARMUP_SHARE = 0.4  # of the steps, as in conf/gateskip/model_wide.yaml
 _STATE = "megaplug"  # its key in a checkpoint's trainer_state.json
 
 
@@ -23,12 +25,15 @@ class TrainerCallback(transformers.TrainerCallback):
     """Attaches to the model at once, and makes the handle's calls for the `Trainer`.
 
     `gate_lr` is the gates' peak learning rate, or None to leave that to the optimizer. The other
-    keywords are `attach`'s.
+    keywords are `attach`'s. If `gateskip` is a mapping without `budget_warmup_steps`, the budget
+    falls over a share of the `Trainer`'s steps.
     """
 
     def __init__(self, model: Any, *, gate_lr: float | None = GATE_LR, **techniques: Any) -> None:
         self.handle = attach(model, **techniques)
         self._model, self._gate_lr = model, gate_lr
+        given = techniques.get("gateskip")
+        self._sizes_warmup = isinstance(given, Mapping) and "budget_warmup_steps" not in given
         self._gate_factor = 1.0
         self._before_step: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._unlogged: dict[str, float] = {}
@@ -48,6 +53,10 @@ class TrainerCallback(transformers.TrainerCallback):
                 raise ConfigError("The optimizer lacks the gates. Make it after this callback.")
             peak = found[0].get("initial_lr", found[0]["lr"])
             self._gate_factor = self._gate_lr / peak if self._gate_lr is not None and peak else 1.0
+            if self._sizes_warmup:
+                gates.config.budget_warmup_steps = max(1, int(WARMUP_SHARE * state.max_steps))
+            elif shortfall := gates.config.shortfall(state.max_steps):
+                log.warning("%s", shortfall)
         if state.global_step:
             self._resume(state)
 
@@ -66,8 +75,6 @@ class TrainerCallback(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         metrics = self.handle.end_step()
-        if state.global_step == 1 and not metrics["train/tokens"]:
-            log.warning("The model was given no labels, so its loss is not megaplug's.")
         # The Trainer has a `loss` and a `train/` of its own.
         self._unlogged = {key.removeprefix("train/"): value for key, value in metrics.items()}
         del self._unlogged["loss"]

@@ -107,8 +107,9 @@ def logging_to(path: Path | None, shown: bool = False) -> Iterator[None]:
 def ending_of(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return f"{_ENDED}it was stopped."
-    kind = "" if isinstance(error, MegaplugError) else f"{type(error).__name__}: "
-    return _ENDED + kind + " ".join(str(error).split())
+    ours = isinstance(error, MegaplugError)  # after an empty line, a rank's has its traceback
+    cause = str(error).partition("\n\n")[0] if ours else f"{type(error).__name__}: {error}"
+    return _ENDED + " ".join(cause.split())
 
 
 def note_ending(path: Path, error: BaseException) -> None:

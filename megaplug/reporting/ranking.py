@@ -122,7 +122,7 @@ class Ranking:
             axes.set(xlabel="share of skippable FLOPs kept", ylabel=self.by)
             axes.margins(0.1)
 
-        caption = "The line joins the jobs that no other beats with as little compute."
+        caption = "The line joins the best jobs: each beats all that keep less compute."
         front = self.front()
         return [drawn(QUALITY, "Quality against compute", caption, draw)] if front else []
 

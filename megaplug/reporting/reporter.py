@@ -71,7 +71,7 @@ class Reporter:
         try:
             # After a signal, the time may be short.
             if has_results and not isinstance(error, KeyboardInterrupt):
-                plots = self._write_report(error) if self._draws else []
+                plots = write_report(self.folder, error) if self._draws else []
                 if self._wandb is not None:
                     self._wandb.show(plots, self.folder, sound=error is None)
         finally:
@@ -80,11 +80,12 @@ class Reporter:
         if self.summary or error is None:
             log.info("%s", closing_table(self.summary, self.folder))
 
-    def _write_report(self, failure: BaseException | None) -> list[Plot]:
-        plots = []
-        try:
-            plots = plots_of(self.folder)
-            write_run_report(self.folder, plots, ending_of(failure) if failure else None)
-        except Exception as error:  # a picture is not worth a run's exit status
-            log.warning("%s could not be written: %r", self.folder.report.name, error)
-        return plots
+
+def write_report(folder: RunFolder, failure: BaseException | None) -> list[Plot]:
+    plots = []
+    try:
+        plots = plots_of(folder)
+        write_run_report(folder, plots, ending_of(failure) if failure else None)
+    except Exception as error:  # a picture is not worth a run's exit status
+        log.warning("%s could not be written: %r", folder.report.name, error)
+    return plots

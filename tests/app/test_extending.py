@@ -10,6 +10,7 @@ from functools import partial
 import hydra
 import pytest
 import torch
+import yaml
 
 import megaplug
 from megaplug.app import cli
@@ -19,7 +20,7 @@ from megaplug.data.corpus import build_corpus
 from megaplug.errors import MegaplugError
 from tests import tiny
 from tests.app import faults
-from tests.app.commands import EXAMPLES, environment_at, run
+from tests.app.commands import EXAMPLES, compose, environment_at, run
 from tests.app.test_resuming import faulty
 from tests.app.test_train import TRAINING_ONLY
 
@@ -156,3 +157,35 @@ def test_a_callback_may_return_nothing_or_tensors_but_not_the_trainers_names():
             returned(wrong)
     with pytest.raises(MegaplugError, match=r"callbacks\.one cannot be a Indexed"):
         check_targets(JobConfig(callbacks={"one": {"_target_": f"{__name__}.Indexed"}}))
+
+
+class Misspelt(megaplug.Callback):
+    def on_step(self, step):
+        pass
+
+
+def test_a_misspelt_hook_is_named(caplog):
+    build_callbacks(JobConfig(callbacks={"one": {"_target_": f"{__name__}.Misspelt"}}))
+    (message,) = caplog.messages
+    assert "callbacks.one has on_step, which is no hook" in message
+
+
+def test_an_experiment_needs_its_header_and_may_have_a_byte_order_mark(tmp_path):
+    def composed(content):
+        (tmp_path / "experiment/mine.yaml").write_bytes(content)
+        return compose(f"hydra.searchpath=[file://{tmp_path}]", experiment="mine")
+
+    (tmp_path / "experiment").mkdir()
+    header, body = b"# @package _global_\n", b"defaults: [gateskip, _self_]\ntrain: {steps: 7}\n"
+    clean = composed(header + body)
+    assert clean.train.steps == 7
+    assert composed(b"\xef\xbb\xbf" + (header + body).replace(b"\n", b"\r\n")) == clean
+    with pytest.raises(MegaplugError, match="must begin with the line: # @package _global_"):
+        composed(body)
+
+
+def test_a_flag_may_stand_between_overrides(tmp_path):
+    (folder := tmp_path / "a=b").symlink_to(EXAMPLES / "extension")
+    words = ("+experiment=sums", "--config-dir", str(folder), "train.steps=7", "--cfg", "job")
+    shown = yaml.safe_load(run("train", tmp_path / "run", *words).succeeded().output)
+    assert (shown["train"]["steps"], shown["data"]["train"]["_target_"]) == (7, "sums.problems")

@@ -20,6 +20,7 @@ import torch
 from safetensors.torch import load_file
 
 from megaplug import load
+from megaplug.reporting.console import last_ending
 from tests import tiny
 from tests.app import faults
 from tests.app.commands import Run, environment_at, run, start, wandb_history
@@ -228,6 +229,7 @@ def test_a_dead_rank_ends_the_job_with_its_own_error(job, tmp_path, action, mess
     assert done.status == 1
     assert re.search(f"Error: {message}", done.output, re.S), done.output
     assert none_is_left(running)
+    assert re.search(message, last_ending(done.folder / "run.log"))
 
 
 def test_no_rank_outlives_a_killed_command(job, tmp_path):

@@ -101,7 +101,10 @@ def test_jobs_on_two_ranks_outlast_a_bug_in_one_and_agree_with_one_rank(job, swe
     )
     done = run("train", tmp_path / "sweep", *job, *keys, "parallel.nproc=2")
     assert done.status == 1
-    assert "ZeroDivisionError" in done.output
+    assert "Traceback" in done.output
+    said = Page(done.folder / "report.html").text
+    assert "has failed with ZeroDivisionError" in said
+    assert "Traceback" not in said
     losses = jobs_of(done, [1])["1"].series("train/loss")
     assert losses == pytest.approx(jobs_of(swept)["0"].series("train/loss"), rel=1e-5)
 
@@ -121,9 +124,9 @@ def test_optuna_is_told_each_jobs_objective_and_outlasts_a_failed_one(job, tmp_p
     assert best["best_params"]["optim.lr"] == config["optim"]["lr"]
 
 
-def test_a_search_for_a_figure_that_no_job_has_says_so(job, tmp_path):
-    keys = ("+sweep=optuna", "hydra.sweeper.n_trials=1", "sweep.objective=eval/ppl")
+def test_a_search_for_a_figure_that_no_job_has_ends_after_one_trial(job, tmp_path):
+    keys = ("+sweep=optuna", "hydra.sweeper.n_trials=3", "sweep.objective=eval/ppl")
     done = run("train", tmp_path / "sweep", *job, *keys, "wandb.mode=disabled")
     assert done.status == 1
-    assert "sweep.objective cannot be 'eval/ppl'" in done.output
+    assert done.output.count("sweep.objective cannot be 'eval/ppl'") == 1
     assert "Traceback" not in done.output

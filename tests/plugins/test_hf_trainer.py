@@ -100,3 +100,15 @@ def test_what_would_silently_go_wrong_is_refused(model_path, tmp_path):
         trainer_of(model, rows, arguments(tmp_path), optimizers=(early, None)).train()
     with pytest.raises(ConfigError, match="label_smoothing_factor"):
         trainer_of(*loaded(model_path), arguments(tmp_path, label_smoothing_factor=0.1)).train()
+
+
+def test_the_budget_falls_within_the_run_unless_it_is_told_otherwise(model_path, tmp_path, caplog):
+    def budgets(**gates):
+        trainer = trainer_of(*loaded(model_path), arguments(tmp_path), gates)
+        trainer.train()
+        return [step["gateskip/budget"] for step in logged_by(trainer)]
+
+    assert budgets(mask_in_training=True) == pytest.approx([0.9, 0.8, 0.8, 0.8, 0.8])
+    assert "short of" not in caplog.text
+    assert budgets(budget_warmup_steps=10)[-1] == pytest.approx(0.9)
+    assert "short of gateskip.budget_end" in caplog.text
