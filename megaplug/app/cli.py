@@ -22,6 +22,7 @@ from megaplug.config import JobConfig
 from megaplug.config.checking import is_target
 from megaplug.errors import ConfigError, MegaplugError, Stopped
 from megaplug.redaction import names_a_secret, redacted
+from megaplug.reporting.console import console
 from megaplug.reporting.run_folder import RunFolder
 
 _EXTRAS = {"hydra/sweeper/optuna": "optuna", "hydra/launcher/submitit": "slurm"}
@@ -112,7 +113,7 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
         extras = (extra for group, extra in _EXTRAS.items() if f"not find '{group}" in message)
         sys.exit(" ".join([f"Error: {message}", *map("\nInstall the {} extra.".format, extras)]))
     except BrokenPipeError:  # as in `--help | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        console.on_broken_pipe()
         sys.exit(128 + signal.SIGPIPE)
     except OSError as error:  # reading has errors of its own, so this is about writing
         sys.exit(f"Error: {error}. Check that hydra.run.dir can be written to, and has room.")

@@ -25,10 +25,8 @@ Ranked = Callable[..., None]  # takes `rank`, `world_size` and `store`
 STOPPING_S = 120.0  # for the others, once a rank has stopped as it was asked to
 _STOPPED = 128 + signal.SIGTERM
 _SET_PARENT_DEATH_SIGNAL = 1
-_LONGEST_CAUSE, _LONGEST_REPORT = (
-    500,
-    6000,
-)  # characters: a full pipe would block the rank that writes
+# In characters: a full pipe would block the rank that writes.
+_LONGEST_CAUSE, _LONGEST_REPORT = 500, 6000
 
 
 def spawn(run: Ranked, world_size: int) -> None:

@@ -101,6 +101,7 @@ def test_jobs_on_two_ranks_outlast_a_bug_in_one_and_agree_with_one_rank(job, swe
     )
     done = run("train", tmp_path / "sweep", *job, *keys, "parallel.nproc=2")
     assert done.status == 1
+    assert "ZeroDivisionError" in done.output
     assert "Traceback" in done.output
     said = Page(done.folder / "report.html").text
     assert "has failed with ZeroDivisionError" in said
