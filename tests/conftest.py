@@ -1,5 +1,6 @@
 import importlib.util
 import logging
+import sys
 
 import pytest
 import torch
@@ -34,6 +35,24 @@ def token_cache(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def wandb_settings(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("wandb"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+            patch.setenv(f"WANDB_{name}", folder)
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_wandb():
+    """It reads the environment once, so one test's mode would be every later test's."""
+    yield
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()
 
 
 @pytest.fixture

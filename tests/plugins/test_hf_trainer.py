@@ -82,10 +82,8 @@ def test_uneven_rows_give_the_mean_over_their_targets(tmp_path):
 def test_gate_statistics_reach_the_trainers_wandb_run(model_path, tmp_path, monkeypatch):
     import wandb
 
-    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
-        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     trainer = trainer_of(*loaded(model_path), arguments(tmp_path, report_to="wandb"))
     trainer.train()
     wandb.teardown()
