@@ -1,6 +1,7 @@
 """Runs the commands as a user does: a new process, no standard input, no login, no hub."""
 
 import atexit
+import gc
 import json
 import multiprocessing
 import os
@@ -71,10 +72,18 @@ def command_line(command, folder, overrides):
     return [str(SCRIPTS / f"{command}.py"), *overrides, where]
 
 
-def run(command, folder, *overrides, gpu=False, launcher=(), fresh=False):
+def forking_ranks():
+    """Spares each rank its imports. Only for tests of what ranks compute: a forked rank also
+    inherits whatever the command may have failed to pass to it."""
+    fork = multiprocessing.get_context("fork")
+    mock.patch("megaplug.app.spawning.multiprocessing", get_context=lambda _: fork).start()
+
+
+def run(command, folder, *overrides, gpu=False, launcher=(), fresh=False, before=None):
     """Unless it must be `fresh`, the process is forked from one that has imported torch."""
     if not (gpu or launcher or fresh):
-        return start(command, folder, *overrides).wait()
+        return start(command, folder, *overrides, before=before).wait()
+    assert before is None
     environment = environment_at(folder.parent / "home")
     if gpu:
         del environment["CUDA_VISIBLE_DEVICES"]
@@ -131,6 +140,8 @@ def _forked(words, folder, before=None):
 
 
 def _as_script(arguments, folder, environment, log, before):
+    gc.freeze()  # each collection would copy the pages of all that is preloaded
+    gc.unfreeze = lambda: None
     os.setsid()
     os.chdir(folder)
     os.environ.clear()

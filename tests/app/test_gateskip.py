@@ -20,7 +20,7 @@ from megaplug.errors import ConfigError, ModelError
 from megaplug.model_folder import SETTLED
 from megaplug.reporting.run_folder import RunFolder
 from tests import tiny
-from tests.app.commands import compose, run
+from tests.app.commands import compose, forking_ranks, run
 
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="runs in this process, on the CPU")
 CHECKED = "passed" if importlib.util.find_spec("llama_cpp") else "unchecked"
@@ -40,7 +40,8 @@ def job(model_path, text):
 def pruned(job, tmp_path_factory):
     extras = ("eval.budgets=[0.7,1,0.9]", "export.gates=prune", "export.heal_steps=20")
     folder = tmp_path_factory.mktemp("distilled") / "run"
-    return run("train", folder, "+experiment=gateskip_distill", *job, *extras, "parallel.nproc=2")
+    keys = ("+experiment=gateskip_distill", *job, *extras, "parallel.nproc=2")
+    return run("train", folder, *keys, before=forking_ranks)
 
 
 def in_process(command, folder, *overrides, experiment="gateskip_distill"):

@@ -23,11 +23,12 @@ from megaplug import load
 from megaplug.reporting.console import last_ending
 from tests import tiny
 from tests.app import faults
-from tests.app.commands import Run, environment_at, run, start, wandb_history
+from tests.app.commands import Run, environment_at, forking_ranks, run, start, wandb_history
 
 STEPS = 24
 TIMED = re.compile("tokens_per_s|tflops|memory|time_s")
 DROPOUT = "model.attention_dropout=0.1"
+UNREPORTED = "report.enabled=false"
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +171,7 @@ def test_twenty_kills_at_random_times_end_in_the_same_weights(job, whole_with_dr
 
 
 def test_two_ranks_stop_together_and_go_on_exactly_or_on_one(job, tmp_path):
-    keys = (*job, "train.steps=16", "checkpoint.keep=null")
+    keys = (*job, "train.steps=16", "checkpoint.keep=null", UNREPORTED)
     two = (*keys, "parallel.nproc=2")
     running = start("train", tmp_path / "run", *two)
     running.until(lambda: steps_logged(tmp_path / "run") >= 3)
@@ -181,7 +182,7 @@ def test_two_ranks_stop_together_and_go_on_exactly_or_on_one(job, tmp_path):
     assert none_is_left(running)
 
     resumed = run("train", stopped.folder, *two).succeeded()
-    assert_same(resumed, run("train", tmp_path / "whole", *two).succeeded())
+    assert_same(resumed, run("train", tmp_path / "whole", *two, before=forking_ranks).succeeded())
     given = f"checkpoint.resume={tmp_path / 'whole/checkpoints/step-4'}"
     alone = run("train", tmp_path / "alone", *keys, given).succeeded()
     assert "Resuming after step 4" in alone.output
@@ -194,11 +195,11 @@ def test_two_ranks_stop_together_and_go_on_exactly_or_on_one(job, tmp_path):
 
 
 def test_without_masks_ten_steps_on_more_ranks_agree(job, tmp_path):
-    keys = (*job, "train.steps=14", "checkpoint.keep=null", "gateskip.enabled=false")
+    keys = (*job, "train.steps=14", "checkpoint.keep=null", "gateskip.enabled=false", UNREPORTED)
     alone = run("train", tmp_path / "alone", *keys).succeeded()
     given = f"checkpoint.resume={alone.folder / 'checkpoints/step-4'}"
-    two = run("train", tmp_path / "two", *keys, given, "parallel.nproc=2").succeeded()
-    assert "Resuming after step 4" in two.output
+    two = run("train", tmp_path / "two", *keys, given, "parallel.nproc=2", before=forking_ranks)
+    assert "Resuming after step 4" in two.succeeded().output
     assert "can depend on them" not in two.output
     assert two.series("train/loss") == pytest.approx(alone.series("train/loss"), abs=1e-4, rel=0)
 

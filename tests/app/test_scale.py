@@ -3,7 +3,6 @@
 import socket
 import subprocess
 import sys
-from functools import partial
 
 import pytest
 import torch
@@ -18,8 +17,7 @@ from megaplug.models import loading, saving
 from megaplug.models.hollow import hollow_new, hollow_saved
 from megaplug.training.sharding import shard
 from tests import tiny
-from tests.app import faults
-from tests.app.commands import Run, command_line, compose, environment_at, run, start
+from tests.app.commands import Run, command_line, compose, environment_at, forking_ranks, run
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +30,7 @@ def job(tmp_path_factory, tokenizer, text):
         *("data.seq_len=32", "train.steps=3", "train.batch_size=8", "train.micro_batch_size=2"),
         *("model.loss_cfg.router_bias_update_rate=0.01", "gateskip.calibration_rows=8"),
         *("eval.enabled=false", "export.enabled=false", "wandb.mode=disabled"),
+        "report.enabled=false",
     )
 
 
@@ -54,14 +53,15 @@ def free_port():
 
 
 def saving_in_small_parts():
+    forking_ranks()
     saving.PART_BYTES = 2**19
 
 
 def test_hybrid_sharding_with_offload_and_recomputation_saved_in_parts(job, alone, tmp_path):
     keys = ("parallel.nproc=4", "parallel.replicas=2", "parallel.cpu_offload=true")
-    before = partial(faults.on_every_rank, saving_in_small_parts)
-    done = start("train", tmp_path / "run", *job, *keys, "train.recompute=true", before=before)
-    assert_agrees(done := done.wait().succeeded(), alone)
+    keys += ("train.recompute=true",)
+    done = run("train", tmp_path / "run", *job, *keys, before=saving_in_small_parts).succeeded()
+    assert_agrees(done, alone)
     assert "loads them whole" not in done.output
     assert len(list(done.folder.glob("model/model-*.safetensors"))) >= 3
     plain = transformers.AutoModelForCausalLM.from_pretrained(
