@@ -17,6 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 import hydra
+import torch
 
 from megaplug.app import cli
 
@@ -75,6 +76,7 @@ def command_line(command, folder, overrides):
 def forking_ranks():
     """Spares each rank its imports. Only for tests of what ranks compute: a forked rank also
     inherits whatever the command may have failed to pass to it."""
+    torch.set_num_threads(1)  # OpenMP hangs in the child of a process that has used its threads
     fork = multiprocessing.get_context("fork")
     mock.patch("megaplug.app.spawning.multiprocessing", get_context=lambda _: fork).start()
 

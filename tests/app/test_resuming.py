@@ -182,7 +182,7 @@ def test_two_ranks_stop_together_and_go_on_exactly_or_on_one(job, tmp_path):
     assert none_is_left(running)
 
     resumed = run("train", stopped.folder, *two).succeeded()
-    assert_same(resumed, run("train", tmp_path / "whole", *two, before=forking_ranks).succeeded())
+    assert_same(resumed, run("train", tmp_path / "whole", *two).succeeded())
     given = f"checkpoint.resume={tmp_path / 'whole/checkpoints/step-4'}"
     alone = run("train", tmp_path / "alone", *keys, given).succeeded()
     assert "Resuming after step 4" in alone.output
