@@ -59,6 +59,7 @@ class GateSkipConfig(Section):
         if steps >= self.budget_warmup_steps or self.budget_start == self.budget_end:
             return None
         return (
-            f"The run ends at budget {self.budget_after(steps):.3f}, short of gateskip.budget_end, "
-            f"because gateskip.budget_warmup_steps is above its {steps} steps."
+            f"The model of step {steps} has budget {self.budget_after(steps):.3f}, short of "
+            f"gateskip.budget_end, because gateskip.budget_warmup_steps is "
+            f"{self.budget_warmup_steps}."
         )

@@ -110,9 +110,10 @@ class TrainerCallback(transformers.TrainerCallback):
     def _note_state(self, state: Any) -> None:
         """Of a model with adapters the Trainer saves those alone, so the gates go in here."""
         saved = {"format_version": STATE_VERSION, "handle": self.handle.state_dict()}
-        if self.handle.gates is not None and has_adapters(self._model):
-            weights = self.handle.gates.state_dict()
-            saved["gates"] = {name: tensor.tolist() for name, tensor in weights.items()}
+        if (gates := self.handle.gates) is not None:
+            saved["warmup_steps"] = gates.config.budget_warmup_steps
+            if has_adapters(self._model):
+                saved["gates"] = {name: part.tolist() for name, part in gates.state_dict().items()}
         state.stateful_callbacks[_STATE] = saved
 
     def _resume(self, state: Any) -> None:
@@ -120,7 +121,10 @@ class TrainerCallback(transformers.TrainerCallback):
             log.warning("This checkpoint was saved without megaplug, so the gates start anew.")
             return
         refuse_newer_format("The checkpoint", saved["format_version"], STATE_VERSION, ConfigError)
+        gates = self.handle.gates
+        if gates is not None and self._sizes_warmup and "warmup_steps" in saved:
+            # Sized anew for a longer run, the warm-up would raise the budget again.
+            gates.config.budget_warmup_steps = saved["warmup_steps"]
         self.handle.load_state_dict(saved["handle"])
-        if self.handle.gates is not None and "gates" in saved:
-            weights = {name: torch.tensor(values) for name, values in saved["gates"].items()}
-            self.handle.gates.load_state_dict(weights)
+        if gates is not None and "gates" in saved:
+            gates.load_state_dict({name: torch.tensor(v) for name, v in saved["gates"].items()})

@@ -41,6 +41,19 @@ def test_a_resumed_trainer_goes_on_as_it_would_have(model_path, tmp_path, lora):
     assert run(resume_from_checkpoint=str(tmp_path / "checkpoint-2")) == whole
 
 
+def test_a_run_resumed_for_longer_keeps_its_budgets_schedule(model_path, tmp_path):
+    def budgets(steps, **resuming):
+        settings = arguments(tmp_path, max_steps=steps)
+        trainer = trainer_of(*loaded(model_path), settings, {"mask_in_training": True})
+        trainer.add_callback(SavingAtTwo)
+        trainer.train(**resuming)
+        return [step["gateskip/budget"] for step in logged_by(trainer)]
+
+    short = budgets(5)
+    longer = budgets(10, resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert longer == pytest.approx(short + [0.8] * 5)
+
+
 def test_the_best_model_comes_back_with_its_own_gates_and_budget(model_path, tmp_path):
     def gates_after(steps, **more):
         model, rows = adapted(*loaded(model_path))

@@ -71,4 +71,4 @@ def test_a_loop_that_ends_before_the_budget_has_fallen(model, caplog):
     handle = attach(model, gateskip={"budget_warmup_steps": 10})
     loop(model, handle, handle.parameter_groups(), steps=5)
     (message,) = caplog.messages
-    assert "ends at budget 0.900" in message
+    assert "has budget 0.900" in message
