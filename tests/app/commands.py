@@ -81,11 +81,10 @@ def forking_ranks():
     mock.patch("megaplug.app.spawning.multiprocessing", get_context=lambda _: fork).start()
 
 
-def run(command, folder, *overrides, gpu=False, launcher=(), fresh=False, before=None):
+def run(command, folder, *overrides, gpu=False, launcher=(), fresh=False):
     """Unless it must be `fresh`, the process is forked from one that has imported torch."""
     if not (gpu or launcher or fresh):
-        return start(command, folder, *overrides, before=before).wait()
-    assert before is None
+        return start(command, folder, *overrides).wait()
     environment = environment_at(folder.parent / "home")
     if gpu:
         del environment["CUDA_VISIBLE_DEVICES"]
@@ -143,7 +142,6 @@ def _forked(words, folder, before=None):
 
 def _as_script(arguments, folder, environment, log, before):
     gc.freeze()  # each collection would copy the pages of all that is preloaded
-    gc.unfreeze = lambda: None
     os.setsid()
     os.chdir(folder)
     os.environ.clear()

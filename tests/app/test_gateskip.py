@@ -20,7 +20,7 @@ from megaplug.errors import ConfigError, ModelError
 from megaplug.model_folder import SETTLED
 from megaplug.reporting.run_folder import RunFolder
 from tests import tiny
-from tests.app.commands import compose, forking_ranks, run
+from tests.app.commands import compose, forking_ranks, start
 
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="runs in this process, on the CPU")
 CHECKED = "passed" if importlib.util.find_spec("llama_cpp") else "unchecked"
@@ -41,7 +41,7 @@ def pruned(job, tmp_path_factory):
     extras = ("eval.budgets=[0.7,1,0.9]", "export.gates=prune", "export.heal_steps=20")
     folder = tmp_path_factory.mktemp("distilled") / "run"
     keys = ("+experiment=gateskip_distill", *job, *extras, "parallel.nproc=2")
-    return run("train", folder, *keys, before=forking_ranks)
+    return start("train", folder, *keys, before=forking_ranks).wait()
 
 
 def in_process(command, folder, *overrides, experiment="gateskip_distill"):

@@ -198,8 +198,9 @@ def test_without_masks_ten_steps_on_more_ranks_agree(job, tmp_path):
     keys = (*job, "train.steps=14", "checkpoint.keep=null", "gateskip.enabled=false", UNREPORTED)
     alone = run("train", tmp_path / "alone", *keys).succeeded()
     given = f"checkpoint.resume={alone.folder / 'checkpoints/step-4'}"
-    two = run("train", tmp_path / "two", *keys, given, "parallel.nproc=2", before=forking_ranks)
-    assert "Resuming after step 4" in two.succeeded().output
+    keys += (given, "parallel.nproc=2")
+    two = start("train", tmp_path / "two", *keys, before=forking_ranks).wait().succeeded()
+    assert "Resuming after step 4" in two.output
     assert "can depend on them" not in two.output
     assert two.series("train/loss") == pytest.approx(alone.series("train/loss"), abs=1e-4, rel=0)
 

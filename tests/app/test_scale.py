@@ -17,7 +17,7 @@ from megaplug.models import loading, saving
 from megaplug.models.hollow import hollow_new, hollow_saved
 from megaplug.training.sharding import shard
 from tests import tiny
-from tests.app.commands import Run, command_line, compose, environment_at, forking_ranks, run
+from tests.app.commands import Run, command_line, compose, environment_at, forking_ranks, run, start
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +60,8 @@ def saving_in_small_parts():
 def test_hybrid_sharding_with_offload_and_recomputation_saved_in_parts(job, alone, tmp_path):
     keys = ("parallel.nproc=4", "parallel.replicas=2", "parallel.cpu_offload=true")
     keys += ("train.recompute=true",)
-    done = run("train", tmp_path / "run", *job, *keys, before=saving_in_small_parts).succeeded()
-    assert_agrees(done, alone)
+    done = start("train", tmp_path / "run", *job, *keys, before=saving_in_small_parts).wait()
+    assert_agrees(done.succeeded(), alone)
     assert "loads them whole" not in done.output
     assert len(list(done.folder.glob("model/model-*.safetensors"))) >= 3
     plain = transformers.AutoModelForCausalLM.from_pretrained(

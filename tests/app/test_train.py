@@ -16,7 +16,7 @@ from megaplug.config import DataConfig
 from megaplug.data.corpus import build_corpus
 from megaplug.data.rows import spread
 from tests import tiny
-from tests.app.commands import forking_ranks, run, wandb_history
+from tests.app.commands import forking_ranks, run, start, wandb_history
 
 TRAINING_ONLY = ("eval.enabled=false", "export.enabled=false", "wandb.mode=disabled")
 
@@ -75,7 +75,7 @@ def test_packing_recomputation_and_a_trace_on_two_ranks(job, tmp_path):
     size = (f"data.train={notes}", "train.steps=6", "parallel.nproc=2")
 
     keys = (*job, *TRAINING_ONLY, *switches, *size)
-    done = run("train", tmp_path / "run", *keys, before=forking_ranks).succeeded()
+    done = start("train", tmp_path / "run", *keys, before=forking_ranks).wait().succeeded()
 
     assert min(done.series("train/tokens")) > 0.85 * 8 * 64  # padded, rows are half empty
     assert {"train/tflops", "train/peak_memory_gib"} <= done.metrics[0].keys()
