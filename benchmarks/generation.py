@@ -45,7 +45,7 @@ def run(name: str, batch: int, shapes: Shapes) -> Figures:
 
     def call() -> Any:
         if name.startswith("megaplug"):
-            return continue_tokens(model, prompts, config, 0, vocab, None)
+            return continue_tokens(model, prompts, config, 0, vocab, ())
         return model.generate(ids, attention_mask=mask, **settings)[:, longest:].tolist()
 
     began = now_s()

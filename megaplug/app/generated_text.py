@@ -43,17 +43,21 @@ def generated_rows(
     compile = count >= WORTH_COMPILING_ROWS and speed.compiles(setting, device)
     config = GenerateConfig([], job.data.seq_len - 1, TEMPERATURE, min_p=0, compile=compile)
 
+    known_tokens = len(setting.tokenizer)
     tokens = np.zeros((count, job.data.seq_len), np.int32)
     size = _rows_at_once(model, job.data.seq_len) if ranks.rank() == 0 else 0
     size = int(ranks.summed(torch.tensor(size)))  # the ranks' GPUs may differ
-    with metering(device, job.throttle.enabled) as metered:
+
+    def write(start: int, warm_up: bool = False) -> list[list[int]]:
+        prompts, seed = openings[start : start + size], (job.train.seed * count + start) % 2**63
+        return continue_tokens(model, prompts, config, seed, known_tokens, (), warm_up=warm_up)
+
+    if is_metered := job.throttle.enabled and device.type == "cuda":
+        write(0, warm_up=True)  # compiling is no part of a token's energy
+    with metering(device, is_metered) as metered:
         for start in range(0, count, size)[ranks.rank() :: ranks.world_size()]:
-            prompts, seed = openings[start : start + size], job.train.seed * count + start
-            written = continue_tokens(
-                model, prompts, config, seed % 2**63, len(setting.tokenizer), None
-            )
-            tokens[start : start + size] = np.hstack([prompts, written])
-    del model
+            tokens[start : start + size] = np.hstack([openings[start : start + size], write(start)])
+    model = None
     torch.cuda.empty_cache()  # the caches are of a size that training has no use for
     tokens = ranks.summed(torch.from_numpy(tokens)).numpy()
     joules = float(ranks.summed(torch.tensor(metered.joules, dtype=torch.float64)))

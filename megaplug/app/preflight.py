@@ -10,16 +10,17 @@ import torch
 from megaplug import model_folder
 from megaplug.app import speed, ungating
 from megaplug.app.exporting import export_obstacle
+from megaplug.app.held_out import trained_on
 from megaplug.app.launch import count_ranks, local_device
-from megaplug.app.setting import Setting, check_row_length, check_token_ids, context_of, settle
+from megaplug.app.setting import Setting, check_prompts, check_row_length, check_token_ids, settle
 from megaplug.app.user_callbacks import check_targets
 from megaplug.config import JobConfig
-from megaplug.data.corpus import build_corpus
+from megaplug.data.corpus import build_corpus, scorable
 from megaplug.data.packing import Packs
 from megaplug.data.rows import Row, Rows, spread
+from megaplug.data.splits import Split
 from megaplug.energy import PowerPredictor
 from megaplug.errors import ConfigError
-from megaplug.evaluation.generation import encode_prompts
 from megaplug.gateskip.budgets import lowest_budget
 from megaplug.gateskip.gates import require_kind
 from megaplug.kernels.support import serves
@@ -42,6 +43,7 @@ class Plan:
     eval_rows: list[Row]
     export_obstacle: str | None
     digests: dict[str, str]  # of the rows to train on, those to score, and the model's files
+    splits: list[Split]  # of this text, and of those that the model was trained on before
     packs: Packs | None = None  # the training rows, if they are packed
 
     def with_more_rows(self, rows: list[Row]) -> "Plan":
@@ -54,10 +56,11 @@ class Plan:
 
 def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
     world_size = count_ranks(job.parallel.nproc)
-    if job.train.batch_size % world_size:
+    # Some ranks then get fewer rows, and only this loss weighs them by what they have.
+    if job.train.batch_size % world_size and job.model.loss_cfg.loss_type != "per_token_loss":
         raise ConfigError(
-            f"train.batch_size cannot be {job.train.batch_size}. "
-            f"Allowed: a multiple of the {world_size} ranks (parallel.nproc)."
+            f"train.batch_size cannot be {job.train.batch_size}. Allowed: a multiple of the "
+            f"{world_size} ranks, or any with model.loss_cfg.loss_type=per_token_loss."
         )
     if world_size % job.parallel.replicas:
         raise ConfigError(
@@ -73,14 +76,18 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
     if reason:
         log.warning("This run will write model/ but no GGUF: %s.", reason)
 
-    corpus = build_corpus(job.data, setting.tokenizer, progress_of)
-    eval_rows = spread(corpus.scorable(), job.eval.max_rows) if job.eval.enabled else []
-    check_token_ids(corpus.train, skeleton)
-    check_token_ids(corpus.held_out, skeleton)
+    earlier = trained_on(job)
+    corpus = build_corpus(job.data, setting.tokenizer, progress_of, earlier)
+    eval_rows = []
+    if job.eval.enabled:
+        eval_rows = spread(scorable(corpus.held_out, job.data), job.eval.max_rows)
+    check_token_ids(max(corpus.train.highest, corpus.held_out.highest), skeleton)
+    setting = dataclasses.replace(setting, special_tokens=corpus.special_tokens)
     packs = Packs(corpus.train, job.data.seq_len) if job.data.packing else None
     scored = f"{corpus.held_out.digest()}:{len(eval_rows)}"
     digests = {"train": corpus.train.digest(), "eval": scored, "model": _digest_of_model(job)}
-    plan = Plan(setting, world_size, corpus.train, eval_rows, reason, digests, packs)
+    splits = [*(split for split in earlier if split != corpus.split), corpus.split]
+    plan = Plan(setting, world_size, corpus.train, eval_rows, reason, digests, splits, packs)
     _announce(plan, skeleton)
     return plan
 
@@ -118,7 +125,7 @@ def _rehearse(setting: Setting, skeleton: Any) -> None:
     job = setting.job
     check_row_length(job, skeleton)
     if job.eval.enabled:
-        encode_prompts(job.generate, setting.tokenizer, context_of(skeleton))
+        check_prompts(setting, skeleton)
     _check_budgets(job, skeleton)
     if (saved := model_folder.saved_gates(job.model)) and not job.gateskip.enabled:
         raise ConfigError(
@@ -134,7 +141,9 @@ def _rehearse(setting: Setting, skeleton: Any) -> None:
     if job.lora.enabled and job.model.from_scratch:
         raise ConfigError("lora.enabled cannot be true for a new model, whose weights are random.")
     if job.lora.enabled and job.model.loss_cfg.router_bias_update_rate:
-        log.warning("router_bias_update_rate has no effect: LoRA freezes the routers.")
+        raise ConfigError(
+            "model.loss_cfg.router_bias_update_rate must be 0 with LoRA, which freezes the routers."
+        )
     setting.add_adapters(skeleton)
     if not any(parameter.requires_grad for parameter in skeleton.parameters()):
         raise ConfigError("model.freeze leaves nothing to train. Allowed: narrower patterns.")

@@ -4,7 +4,9 @@ A training run ends with the same stages, on the `model/` that it has just writt
 are those of the model as saved, and no failure here can cost the trained weights.
 """
 
+import functools
 import logging
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +17,14 @@ from megaplug import model_folder
 from megaplug.app import ungating
 from megaplug.app.exporting import export, export_obstacle
 from megaplug.app.generated_text import generated_rows
+from megaplug.app.held_out import trained_on
 from megaplug.app.launch import local_device
 from megaplug.app.opening import claimed_folder, logging_if
 from megaplug.app.setting import (
     Setting,
+    check_prompts,
     check_row_length,
     check_token_ids,
-    context_of,
     settle,
 )
 from megaplug.balance import describe
@@ -40,6 +43,7 @@ from megaplug.reporting.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
+SHORTEST_METERED_S = 1.0
 SHADED_SAMPLES = 8  # each takes a pass
 _OTHER_BUDGETS = {
     "eval": " eval.budgets adds others.",
@@ -72,14 +76,12 @@ def write_samples(setting: Setting, model: Any, reporter: Reporter | None = None
     config = setting.job.generate
     if config.budget is not None:
         model.gateskip.set_budget(config.budget)
-    with metering(model.device, setting.job.throttle.enabled) as metered:
-        written = generate_tokens(model, setting.tokenizer, config, setting.job.train.seed)
-    figures = energy_figures("generation", metered.joules, sum(map(len, written)))
+    written, figures = _generated(setting, model)
     if figures and reporter is not None:
         reporter.record(figures)
     texts = texts_of(written, setting.tokenizer)
     samples: list[dict[str, Any]] = []
-    encoded = encode_prompts(config, setting.tokenizer, None)
+    encoded = encode_prompts(config, setting.tokenizer)
     for prompt, text, *tokens in zip(config.prompts, texts, encoded, written, strict=True):
         log.info("Sample: %s%s%s", prompt, "\n" * config.chat, text)
         samples.append({"prompt": prompt, "text": text})
@@ -89,18 +91,39 @@ def write_samples(setting: Setting, model: Any, reporter: Reporter | None = None
         setting.folder.write_samples(samples)
 
 
+def _generated(setting: Setting, model: Any) -> tuple[list[list[int]], dict[str, float]]:
+    """The samples' tokens, and on a GPU their energy.
+
+    That leaves compiling out, and repeats a short generation until the counter can resolve it.
+    """
+    job = setting.job
+    write = functools.partial(
+        generate_tokens, model, setting.tokenizer, job.generate, job.train.seed
+    )
+    if not (job.throttle.enabled and model.device.type == "cuda" and job.generate.prompts):
+        return write(), {}
+    write(warm_up=True)
+    with metering(model.device, enabled=True) as metered:
+        began, written, times = time.monotonic(), write(), 1
+        while time.monotonic() - began < SHORTEST_METERED_S:
+            write()
+            times += 1
+    return written, energy_figures("generation", metered.joules / times, sum(map(len, written)))
+
+
 def _held_out(setting: Setting, skeleton: Any) -> list[Row]:
     """The rows that a training run with the same `data` and `eval` keys is scored on."""
-    check_row_length(setting.job, skeleton)
-    rows = held_out_rows(setting.job.data, setting.tokenizer, progress_of)
-    check_token_ids(rows, skeleton)
-    return spread(rows, setting.job.eval.max_rows)
+    job = setting.job
+    check_row_length(job, skeleton)
+    rows = held_out_rows(job.data, setting.tokenizer, progress_of, trained_on(job))
+    check_token_ids(rows.highest, skeleton)
+    return spread(rows, job.eval.max_rows)
 
 
 def _training_rows(setting: Setting, skeleton: Any, device: torch.device) -> Rows:
     check_row_length(setting.job, skeleton)
     rows = build_corpus(setting.job.data, setting.tokenizer, progress_of).train
-    check_token_ids(rows, skeleton)
+    check_token_ids(rows.highest, skeleton)
     return rows.with_more(generated_rows(setting, rows, device)[0])
 
 
@@ -129,7 +152,7 @@ def run(command: str, job: JobConfig, path: Path) -> None:
             rows = _held_out(setting, skeleton)
             evaluate(setting, open_model(setting, device), rows, reporter)
         elif command == "generate":
-            encode_prompts(job.generate, setting.tokenizer, context_of(skeleton))
+            check_prompts(setting, skeleton)
             write_samples(setting, setting.load_model(setting.dtype).to(device), reporter)
         elif reason := export_obstacle(setting, skeleton):
             raise ExportError(f"{job.model.model_name_or_path} has no GGUF form: {reason}.")

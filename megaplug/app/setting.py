@@ -15,9 +15,10 @@ from megaplug.attachment import Attachment, attach
 from megaplug.config import ChunkLossPlanConfig, GateSkipConfig, JobConfig
 from megaplug.data.batches import Batch, micro_batches
 from megaplug.data.corpus import training_texts
-from megaplug.data.rows import Row, Rows
+from megaplug.data.rows import Row
 from megaplug.data.tokenizer import fit_tokenizer
 from megaplug.errors import ConfigError, DataError
+from megaplug.evaluation.generation import encode_prompts
 from megaplug.gateskip.gates import gates_of
 from megaplug.models import loading
 from megaplug.models.adapters import add_adapters
@@ -37,6 +38,7 @@ class Setting:
     dtype: torch.dtype
     attention: str
     rows_at_once: int
+    special_tokens: Sequence[int] = ()  # those that the training text has
 
     def batches(self, rows: Sequence[Row], device: torch.device) -> list[Batch]:
         return micro_batches(rows, self.rows_at_once, device)
@@ -94,7 +96,7 @@ def settle(job: JobConfig, folder: RunFolder, world_size: int = 1) -> tuple[Sett
     device = local_device()
     dtype = _compute_dtype(job.train.precision, device)
     attention = usable_attention(job.model.attn_implementation, type(skeleton), device, dtype)
-    per_rank = max(1, job.train.batch_size // world_size)
+    per_rank = -(-job.train.batch_size // world_size)
     rows_at_once = min(job.train.micro_batch_size or per_rank, per_rank)
     return Setting(job, folder, tokenizer, dtype, attention, rows_at_once), skeleton
 
@@ -111,11 +113,23 @@ def check_row_length(job: JobConfig, skeleton: Any) -> None:
         )
 
 
-def check_token_ids(rows: Rows, skeleton: Any) -> None:
-    if rows.highest >= (known := skeleton.get_input_embeddings().num_embeddings):
+def check_token_ids(highest: int, skeleton: Any) -> None:
+    if highest >= (known := skeleton.get_input_embeddings().num_embeddings):
         raise DataError(
-            f"The tokenizer gives token {rows.highest}, but the model's embedding has {known} rows."
+            f"The tokenizer gives token {highest}, but the model's embedding has {known} rows. "
+            "Use the model's own tokenizer."
         )
+
+
+def check_prompts(setting: Setting, skeleton: Any) -> None:
+    config, context = setting.job.generate, context_of(skeleton)
+    for prompt in encode_prompts(config, setting.tokenizer):
+        check_token_ids(max(prompt, default=0), skeleton)
+        if context is not None and len(prompt) + config.max_new_tokens > context:
+            raise ConfigError(
+                f"generate.max_new_tokens cannot be {config.max_new_tokens}: a prompt has "
+                f"{len(prompt)} tokens, and the model's context is {context}."
+            )
 
 
 def _tokenizer(job: JobConfig, config: Any) -> Any:

@@ -25,8 +25,9 @@ class DataConfig(Section):
     """The size of that part; 0 trains on everything."""
     seq_len: int = option(512, at_least=2)
     """Tokens in a row, at most."""
-    text_field: str = "text"
-    """The field or column that holds the text."""
+    text_field: str | None = None
+    """The field or column that holds a text or a chat; found [by its name](data.md#records) if
+    null."""
     packing: bool = False
     """Puts several short documents in a training row, and keeps them apart."""
     prompt_field: str | None = None
@@ -37,6 +38,10 @@ class DataConfig(Section):
     """A longer record stops the run."""
     cache_dir: str | None = None
     """Where tokens are kept; `~/.cache/megaplug/tokens` if null."""
+    max_too_long_share: float = option(0.1, at_least=0, at_most=1)
+    """Replies that do not fit in a row are left out. A larger share of them stops the run."""
+    max_overlap_share: float = option(0.1, at_least=0, at_most=1)
+    """The run stops if a larger share of the scored text is in the training text too."""
 
     def __post_init__(self) -> None:
         if self.train is None:  # an experiment that has no text of its own
@@ -49,7 +54,8 @@ class TrainConfig(Section):
     steps: int = option(1000, at_least=1)
     """Optimizer steps."""
     batch_size: int = option(8, at_least=1)
-    """Rows a step, over all ranks; a multiple of their number."""
+    """Rows a step, over all ranks; a multiple of their number, unless the loss is
+    `per_token_loss`."""
     micro_batch_size: int | None = option(None, at_least=1)
     """Rows a pass, at most; a rank's whole share if null."""
     seed: int = option(0, at_least=0, below=2**32)

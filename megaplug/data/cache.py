@@ -1,6 +1,7 @@
 """Tokens on disk, in a folder named for all that they depend on, so that they are made once.
 
 It holds `tokens.bin`, `documents.bin` and `about.json`, and a table of rows for each `seq_len`.
+Replies that do not fit in a row are left out, so a text that has replies gets a folder for each.
 """
 
 import fcntl
@@ -19,26 +20,25 @@ from typing import Any
 
 import numpy as np
 
-from megaplug.data.rows import ROW_PLACE, Row, Rows
+from megaplug.data.rows import ROW_PLACE, Rows, hash_of
+from megaplug.data.tokenising import Counts, Run
 from megaplug.errors import DataError
-from megaplug.publishing import make_durable, publishing
+from megaplug.publishing import make_durable, publishing, scratch_beside
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # it is part of the name, so a new one only has the text tokenised again
+FORMAT_VERSION = 2  # of the files, and of the rules of tokenizing. It is part of a folder's name.
 _DOCUMENT = np.dtype([("end", "<i8"), ("digest", "<u8")])
 _FILES = ("tokens.bin", "documents.bin")
 
-# It is given the place to count what it leaves out, and yields what `tokenised` does.
-Maker = Callable[[Counter[str]], Iterable[tuple[Row, int | None]]]
+Maker = Callable[[Counts], Iterable[Run]]
 
 
 @dataclass(frozen=True)
 class Cached:
     rows: Rows
-    digests: Any  # every document's
-    left_out: dict[str, int]
-    split: int  # prompts and chats that need more than one row
+    digests: Any  # for each sequence, its document's
+    counts: Counts
 
 
 def cache_folder(chosen: str | None) -> Path:
@@ -55,13 +55,17 @@ def cache_folder(chosen: str | None) -> Path:
 
 def cached(root: Path, identity: Any, seq_len: int, make: Maker) -> Cached:
     name = hashlib.sha256(json.dumps([FORMAT_VERSION, identity], default=str).encode()).hexdigest()
-    folder = root / name[:32]
+    of_texts, of_replies = root / name[:32], root / f"{name[:32]}-{seq_len}"
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with _locked(folder.with_suffix(".lock")):
-            if (about := _about(folder)) is None:
+        with _locked(of_texts.with_suffix(".lock")):
+            for folder in (of_texts, of_replies):
+                if (about := _about(folder)) is not None:
+                    return _rows(folder, about, seq_len)
                 shutil.rmtree(folder, ignore_errors=True)
-                about = _write(folder, make)
+            with scratch_beside(of_texts, "partial") as draft:
+                about = _write(draft, make)
+                folder = draft.rename(of_replies if about["counts"]["replies"] else of_texts)
             return _rows(folder, about, seq_len)
     except OSError as error:
         raise DataError(
@@ -89,22 +93,20 @@ def _about(folder: Path) -> dict[str, Any] | None:
 
 
 def _write(folder: Path, make: Maker) -> dict[str, Any]:
-    left_out: Counter[str] = Counter()
-    count = highest = 0
-    with publishing(folder) as draft:
-        draft.mkdir()
-        with (draft / _FILES[0]).open("wb") as tokens, (draft / _FILES[1]).open("wb") as documents:
-            for run, digest in make(left_out):
-                tokens.write(run.tobytes())
-                count += len(run)
-                highest = max(highest, int(run.max(initial=0)), ~int(run.min(initial=0)))
-                if digest is not None:
-                    documents.write(np.array((count, digest), _DOCUMENT).tobytes())
-        sizes = [(draft / name).stat().st_size for name in _FILES]
-        about = {"format_version": FORMAT_VERSION, "sizes": sizes, "highest": highest}
-        about["left_out"] = +left_out
-        (draft / "about.json").write_text(json.dumps(about), encoding="utf-8")
-        make_durable(*draft.iterdir())
+    counts, count, highest = Counts(), 0, 0
+    folder.mkdir()
+    with (folder / _FILES[0]).open("wb") as tokens, (folder / _FILES[1]).open("wb") as documents:
+        for run, digest in make(counts):
+            tokens.write(run.tobytes())
+            count += len(run)
+            highest = max(highest, int(run.max(initial=0)), ~int(run.min(initial=0)))
+            if digest is not None:
+                documents.write(np.array((count, digest), _DOCUMENT).tobytes())
+    sizes = [(folder / name).stat().st_size for name in _FILES]
+    about = {"format_version": FORMAT_VERSION, "sizes": sizes, "highest": highest}
+    about["counts"] = vars(counts)
+    (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
+    make_durable(*folder.iterdir())
     return about
 
 
@@ -116,18 +118,12 @@ def _rows(folder: Path, about: dict[str, Any], seq_len: int) -> Cached:
         table = _table(folder / _FILES[0], documents, seq_len)
         with publishing(path) as draft, draft.open("wb") as file:
             np.save(file, table)
-    owners = np.searchsorted(documents["end"], table["start"], side="right")
-    masked = np.unique(owners[table["targets"] < table["length"] - 1])
-    taught = table["targets"] > 0
-    split = int((np.bincount(owners)[np.intersect1d(masked, owners[taught])] > 1).sum())
-    left_out = about["left_out"] | {
-        "documents with no token to learn": len(documents) - len(np.unique(owners[taught])),
-        "rows of long records that are all prompt": int(
-            (~taught & np.isin(owners, owners[taught])).sum()
-        ),
-    }
-    rows = Rows(folder / _FILES[0], table if taught.all() else table[taught], about["highest"])
-    return Cached(rows, documents["digest"], {k: n for k, n in left_out.items() if n}, split)
+    counts = Counts(**about["counts"])
+    counts.left_out = Counter(counts.left_out)
+    counts.left_out["documents of one token"] += int(
+        (np.diff(documents["end"], prepend=0) < 2).sum()
+    )
+    return Cached(Rows(folder / _FILES[0], table, about["highest"]), documents["digest"], counts)
 
 
 def _table(tokens: Path, documents: Any, seq_len: int) -> Any:
@@ -144,6 +140,6 @@ def _table(tokens: Path, documents: Any, seq_len: int) -> Any:
     table["document"] = documents["digest"][owners]
     hashes, targets = table["hash"], table["targets"]
     for at, row in enumerate(Rows(tokens, table, 0)):
-        hashes[at] = int.from_bytes(hashlib.sha256(row.data).digest()[:8])
+        hashes[at] = hash_of(row)
         targets[at] = np.count_nonzero(row[1:] >= 0)
     return table

@@ -1,73 +1,156 @@
-"""A chat as the model's template writes it, and where in that the assistant speaks.
+"""A chat's replies, each with the prompt that inference would put before it.
 
-Few templates mark the assistant's turns, and many write a turn differently once others follow it.
-So each turn is found by writing the whole chat again with a marker in its place: the turn is what
-differs, and the special token that ends it.
+A template often writes a past turn differently from a live one, most often without its reasoning.
+So a chat is never written whole: each reply is written as the last turn of the chat up to it.
 """
 
+import itertools
 import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from megaplug.data.documents import Chat
-from megaplug.data.values import Message
+from megaplug.data.documents import Chat, Pair
+from megaplug.data.messages import CALL_AS_TEXT, Message
+from megaplug.data.templates import MARKER, REASONING_KEYS, Template
 from megaplug.errors import DataError
 
-Span = tuple[int, int]  # of characters
+OPEN, CLOSE = "<think>", "</think>"
+_THINKING_ON = {"enable_thinking": True, "thinking": True}
+_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_/]+\]")
+_INLINE = re.compile(rf"(?:\s*{OPEN}|(?!.*{OPEN}))(.*?){CLOSE}(\s*)(.*)", re.DOTALL)
 
-_MARKER = "\ue000\ue001\ue000"
+
+def exchanges(chat: Chat, template: Template, left_out: Counter[str]) -> Iterator[Pair]:
+    """Each completion is a whole reply, with the token that ends it."""
+    for at in chat.replies:
+        yield _Turn(chat, at, template).exchange(left_out)
 
 
-class Template:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        added = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
-        self._closing = re.compile(rf"\s*({'|'.join(map(re.escape, added)) or '(?!)'})")
+@dataclass(frozen=True)
+class _Reply:
+    """An assistant's message, with its reasoning apart, wherever the data had it."""
 
-    def written(self, chat: Chat) -> tuple[str, list[Span], bool]:
-        """The text, its spans to learn, and whether it ends on a turn that nothing closes."""
-        if not self._tokenizer.chat_template:
-            raise DataError(
-                f"{chat.where} is a chat, but the tokenizer has no chat template. Use an instruct "
-                "model, or its tokenizer through model.tokenizer_name_or_path."
-            )
-        whole, spans, open_ended = self._render(chat, chat.messages), [], False
-        for at in chat.taught:
-            marked = [*chat.messages]
-            if marked[at].get("tool_calls"):
-                marked[at] = {"role": "assistant", "content": marked[at]["content"]}
-                if self._render(chat, marked) == whole:
-                    raise DataError(
-                        f"{chat.where}: message {at + 1} calls a tool, and the chat template does "
-                        "not write such calls. Use a tokenizer whose template does."
-                    )
-            marked[at] = {"role": "assistant", "content": _MARKER}
-            before, *after = self._render(chat, marked).split(_MARKER)
-            if len(after) != 1:
-                raise DataError(
-                    f"{chat.where}: the chat template writes message {at + 1} {len(after)} times, "
-                    "so its tokens cannot be told."
+    answer: Message
+    reasoning: str
+    gap: str  # between the reasoning's closing tag and the answer
+
+    @classmethod
+    def of(cls, message: Message) -> "_Reply":
+        answer = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        if given := next(filter(None, map(message.get, REASONING_KEYS)), None):
+            return cls(answer, f"\n{str(given).strip()}\n", "\n\n")
+        if inline := _INLINE.fullmatch(message["content"]):
+            answer["content"] = inline[3]
+            if CALL_AS_TEXT in answer:  # it begins with the content
+                answer[CALL_AS_TEXT] = answer[CALL_AS_TEXT][inline.start(3) :]
+            return cls(answer, inline[1], inline[2])
+        return cls(answer, "", "")
+
+    def forms(self) -> Iterator[tuple[Message, dict[str, bool]]]:
+        """The messages and template options that may get it written, the likeliest first.
+
+        The marker stands for the reasoning.
+        """
+        apart = self.answer | dict.fromkeys(REASONING_KEYS, MARKER)
+        if not (reasoning := self.reasoning.strip()):
+            # Where the prompt opens a block of reasoning, the second shows how to close it.
+            return iter([(self.answer, {}), (apart, {})])
+        block = f"{OPEN}{self.reasoning.replace(reasoning, MARKER)}{CLOSE}{self.gap}"
+        texts = self.answer.keys() & {"content", CALL_AS_TEXT}
+        inline = self.answer | {key: block + self.answer[key] for key in texts}
+        return itertools.product((apart, inline), ({}, _THINKING_ON))
+
+    def is_whole_in(self, written: str, prompt: str) -> bool:
+        """Whether `written` holds all of it, in the one block of reasoning that a turn has."""
+        text, tail = self.answer["content"].strip(), prompt.rstrip()
+        if self.reasoning.strip() and written.count(MARKER) != 1:
+            return False
+        if CLOSE in text and text not in written:
+            return False
+        opens = written.count(OPEN) - text.count(OPEN)
+        if tail.endswith(OPEN):
+            return not opens and CLOSE in written
+        return bool(written) and opens + tail.endswith(CLOSE) <= 1
+
+
+@dataclass(frozen=True)
+class _Turn:
+    chat: Chat
+    at: int
+    template: Template
+
+    def exchange(self, left_out: Counter[str]) -> Pair:
+        reply = _Reply.of(self.chat.messages[self.at])
+        if calls := reply.answer.get("tool_calls"):
+            self._require_calls(reply.answer, calls)
+        for message, options in reply.forms():
+            prompt, whole = self._render(None, options), self._render(message, options)
+            written = whole[len(prompt) :]
+            if whole.startswith(prompt) and reply.is_whole_in(written, prompt):
+                closed = self._closed(written, prompt)
+                found = Pair(prompt, closed.replace(MARKER, reply.reasoning.strip()))
+                break
+        else:
+            found = self._assembled(reply)
+        if calls and reply.answer["content"].strip() not in found.completion:
+            left_out["texts beside a tool call, which the chat template does not write"] += 1
+        return found
+
+    def _assembled(self, reply: _Reply) -> Pair:
+        """For a template that writes no whole reply after its own prompt."""
+        prompt, answer = self._render(None), reply.answer
+        if reply.reasoning.strip() and prompt.rstrip().endswith(CLOSE):
+            prompt = self._render(None, _THINKING_ON)
+        before, found, _ = self._render({"role": "assistant", "content": MARKER}).partition(MARKER)
+        if not found:
+            raise self._error("the chat template does not write the assistant's turns")
+        if answer.get("tool_calls"):
+            whole = self._render(answer)
+            body = self._closed(whole[_shared_start(whole, before) :], prompt)
+        else:
+            space = "" if prompt[-1:].isspace() else before[len(before.rstrip(" ")) :]
+            body = space + answer["content"] + self.template.ending
+        if prompt.rstrip().endswith(OPEN):
+            reasoning = reply.reasoning.lstrip() if prompt[-1].isspace() else reply.reasoning
+            return Pair(prompt, f"{reasoning}{CLOSE}{reply.gap}{body.lstrip()}")
+        if reply.reasoning.strip():
+            return Pair(prompt, f"{OPEN}{reply.reasoning}{CLOSE}{reply.gap}{body.lstrip()}")
+        return Pair(prompt, body)
+
+    def _closed(self, written: str, prompt: str) -> str:
+        if (calls := self.chat.messages[self.at].get("tool_calls")) and self.template.writes_calls:
+            return self.template.closed_call(written, calls[-1]["function"]["name"])
+        return self.template.closed(written, prompt)
+
+    def _require_calls(self, answer: Message, calls: list[Any]) -> None:
+        if not self.template.writes_calls:
+            if CALL_AS_TEXT not in answer:
+                raise self._error(
+                    "it calls a tool, and the chat template does not write such calls. Use a "
+                    "tokenizer whose template does"
                 )
-            start = _shared(whole, before)
-            end = len(whole) - _shared(whole[start:][::-1], after[0][::-1])
-            closing = self._closing.match(whole, end)
-            spans.append((start, closing.end() if closing else end))
-            open_ended = closing is None and at == len(chat.messages) - 1
-        if open_ended:
-            whole = whole[: spans[-1][1]]
-        return whole, spans, open_ended
+        elif calls[1:] and self._render(answer) == self._render(answer | {"tool_calls": calls[:1]}):
+            raise self._error(f"it makes {len(calls)} calls, and the chat template writes one")
 
-    def _render(self, chat: Chat, messages: list[Message]) -> str:
+    def _render(self, reply: Message | None, options: dict[str, bool] | None = None) -> str:
+        """The chat up to this turn: with that reply, or else with the prompt for one."""
+        messages = self.chat.messages[: self.at] + ([] if reply is None else [reply])
         try:
-            text: str = self._tokenizer.apply_chat_template(messages, chat.tools, tokenize=False)
+            text = self.template.render(
+                messages, self.chat.tools, prompt=reply is None, **(options or {})
+            )
             text.encode()
         except Exception as error:  # a template raises what it likes
-            raise DataError(f"{chat.where}: the chat template refuses it: {error}") from None
+            raise self._error(f"the chat template refuses it: {error}") from None
         return text
 
+    def _error(self, fault: str) -> DataError:
+        return DataError(f"{self.chat.where}: message {self.at + 1}: {fault.rstrip('.')}.")
 
-def _shared(text: str, opening: str) -> int:
-    """The length of their common start."""
-    if text.startswith(opening):
-        return len(opening)
-    pairs = enumerate(zip(text, opening, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), len(text))
+
+def _shared_start(text: str, other: str) -> int:
+    """The length of their common start, which does not end inside a tag."""
+    end = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, text, other)))
+    return next((tag.start() for tag in _TAG.finditer(text) if tag.start() < end < tag.end()), end)

@@ -2,9 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,13 @@ import numpy as np
 from megaplug.config import DataConfig
 from megaplug.data.cache import Cached, cache_folder, cached
 from megaplug.data.documents import Chat, Document, Fields, Pair
-from megaplug.data.rows import Row, Rows
-from megaplug.data.sources import Source, Watch, find_source, name_of
-from megaplug.data.tokenising import cut, digest_of, tokenised
+from megaplug.data.rows import Rows
+from megaplug.data.sources import Files, Source, Watch, find_source, is_local, name_of
+from megaplug.data.splits import Split, held_out_documents, identities_of
+from megaplug.data.tokenising import Counts, Run, cut, digest_of, tokenised
 from megaplug.errors import DataError
 
 log = logging.getLogger(__name__)
-
-NOTABLE_OVERLAP = 0.01  # a few short closing rows are alike in any corpus
 
 Progress = Callable[[str], AbstractContextManager[Watch]]  # takes the name of the work
 
@@ -31,48 +31,38 @@ def _unwatched(_: str) -> AbstractContextManager[Watch]:
 @dataclass(frozen=True)
 class Corpus:
     train: Rows
-    held_out: Rows
-
-    def scorable(self) -> Rows:
-        if not self.held_out:
-            raise DataError(
-                "No text is held out to score. Set data.eval, a data.held_out_share above 0, "
-                "or eval.enabled=false."
-            )
-        return self.held_out
+    held_out: Rows  # without what the model was trained on earlier
+    split: Split  # of the training text
+    special_tokens: list[int]  # those that it has
 
 
-def build_corpus(config: DataConfig, tokenizer: Any, progress: Progress = _unwatched) -> Corpus:
+def build_corpus(
+    config: DataConfig,
+    tokenizer: Any,
+    progress: Progress = _unwatched,
+    earlier: Sequence[Split] = (),
+) -> Corpus:
     """Without `data.eval`, part of `data.train` is held out.
 
     That is so whether or not this run scores it, so that a later `eval` finds it unseen.
+    `earlier` has the texts that the model was trained on before.
     """
     if config.eval is not None:  # first, as it is the quicker to fail
-        held_out = _tokens(config, "eval", tokenizer, progress).rows
-    text = _tokens(config, "train", tokenizer, progress)
-    rows = text.rows
-    if config.eval is not None:
-        corpus = Corpus(rows, held_out)
-    elif config.held_out_share == 0:
-        corpus = Corpus(rows, rows.chosen(slice(0)))
-    elif len(chosen := held_out_documents(text.digests, config.held_out_share)):
-        held = rows.table["document"] <= chosen[-1]
-        corpus = Corpus(rows.chosen(~held), rows.chosen(held))
-    else:
-        end = len(rows) - max(1, round(config.held_out_share * len(rows)))
-        corpus = Corpus(rows.chosen(slice(end)), rows.chosen(slice(end, None)))
+        held_out = _given_for_scoring(config, tokenizer, progress, earlier)
+    text, identities = _tokens(config, "train", tokenizer, progress)
+    split = Split.of(text, identities, config.held_out_share if config.eval is None else 0)
+    held = split.holds_out(text.rows, identities)
+    if split.first_token is not None:
         log.info("Too few documents to hold out whole ones, so the end of the text is held out.")
-
+    if config.eval is None:
+        held_out = _unseen(text.rows.chosen(held), identities, earlier)
+    corpus = Corpus(text.rows.chosen(~held), held_out, split, text.counts.special_tokens)
     if not corpus.train:
         raise DataError(
             f"data.train: {name_of(config.train)} is too short to both train on and hold a part "
             "out. Give more text, a smaller data.seq_len, other text as data.eval, "
             "or data.held_out_share=0 with eval.enabled=false."
         )
-    seen = np.isin(corpus.held_out.table["hash"], corpus.train.table["hash"])
-    repeated = corpus.held_out.chosen(seen).targets
-    if repeated > NOTABLE_OVERLAP * corpus.held_out.targets:
-        log.warning("%d held-out tokens are in rows that the training text has too.", repeated)
     log.info(
         "Text: %s training tokens in %s rows, %s held-out tokens.",
         *(f"{n:,}" for n in (corpus.train.targets, len(corpus.train), corpus.held_out.targets)),
@@ -80,11 +70,49 @@ def build_corpus(config: DataConfig, tokenizer: Any, progress: Progress = _unwat
     return corpus
 
 
-def held_out_rows(config: DataConfig, tokenizer: Any, progress: Progress = _unwatched) -> Rows:
+def held_out_rows(
+    config: DataConfig,
+    tokenizer: Any,
+    progress: Progress = _unwatched,
+    earlier: Sequence[Split] = (),
+) -> Rows:
     """The corpus's held-out part, without reading the training text where that is not needed."""
     if config.eval is None:
-        return build_corpus(config, tokenizer, progress).scorable()
-    return _tokens(config, "eval", tokenizer, progress).rows
+        return scorable(build_corpus(config, tokenizer, progress, earlier).held_out, config)
+    return scorable(_given_for_scoring(config, tokenizer, progress, earlier), config)
+
+
+def scorable(held_out: Rows, config: DataConfig) -> Rows:
+    if held_out:
+        return held_out
+    if config.eval is None and not config.held_out_share:
+        raise DataError(
+            "No text is held out to score. Set data.eval, a data.held_out_share above 0, "
+            "or eval.enabled=false."
+        )
+    raise DataError(
+        f"The model was trained on all of {name_of(config.eval or config.train)} that would be "
+        "scored. Name other text as data.eval, or set eval.enabled=false."
+    )
+
+
+def _given_for_scoring(
+    config: DataConfig, tokenizer: Any, progress: Progress, earlier: Sequence[Split]
+) -> Rows:
+    text, identities = _tokens(config, "eval", tokenizer, progress)
+    return _unseen(text.rows, identities, earlier)
+
+
+def _unseen(rows: Rows, identities: list[str], earlier: Sequence[Split]) -> Rows:
+    unseen = rows
+    for split in earlier:
+        if split.shares_text_with(identities):
+            unseen = unseen.chosen(split.holds_out(unseen, identities))
+    if len(unseen) < len(rows):
+        log.info(
+            "%d rows are not scored, as the model was trained on them.", len(rows) - len(unseen)
+        )
+    return unseen
 
 
 def training_texts(config: DataConfig) -> Iterator[str]:
@@ -93,6 +121,8 @@ def training_texts(config: DataConfig) -> Iterator[str]:
 
         def texts() -> Iterator[Iterable[str]]:
             for document in filter(None, source.documents(Counter(), lambda _: None)):
+                if isinstance(document, Chat) and document.without_template:
+                    document = document.without_template
                 if isinstance(document, Chat):
                     raise DataError(
                         f"{document.where} is a chat, and a new tokenizer has no chat template. "
@@ -111,35 +141,36 @@ def training_texts(config: DataConfig) -> Iterator[str]:
                 yield from cut(parts, lambda *_: True)
 
 
-def held_out_documents(digests: Any, share: float) -> Any:
-    """Chosen by content, so seed and file order change nothing, and copies stay on one side."""
-    distinct = np.unique(digests)
-    return distinct[: int(share * len(distinct))]
-
-
 @contextmanager
 def _source(config: DataConfig, part: str) -> Iterator[Source]:
-    key = f"data.{part}"
+    key, fields = f"data.{part}", Fields(config)
+    scored: Collection[Path] = ()
+    if part == "train" and isinstance(config.eval, str) and is_local(config.eval):
+        with _source(config, "eval") as held_out:
+            scored = held_out.kinds if isinstance(held_out, Files) else ()
     try:
-        yield find_source(getattr(config, part), key, Fields(config))
+        yield find_source(getattr(config, part), key, fields, scored)
     except DataError as error:
         raise DataError(f"{key}: {error}") from None
 
 
-def _tokens(config: DataConfig, part: str, tokenizer: Any, progress: Progress) -> Cached:
+def _tokens(
+    config: DataConfig, part: str, tokenizer: Any, progress: Progress
+) -> tuple[Cached, list[str]]:
+    """Also the text's `identities_of`."""
     name = name_of(getattr(config, part))
     with _source(config, part) as source:
 
-        def make(left_out: Counter[str]) -> Iterator[tuple[Row, int | None]]:
+        def make(counts: Counts) -> Iterator[Run]:
             def filled(watch: Watch) -> Iterator[Document]:
-                for document in source.documents(left_out, watch):
+                for document in source.documents(counts.left_out, watch):
                     if document is None:
-                        left_out["empty documents"] += 1
+                        counts.left_out["empty documents"] += 1
                     else:
                         yield document
 
             with progress(f"Tokenising {name}") as watch:
-                yield from tokenised(filled(watch), tokenizer)
+                yield from tokenised(filled(watch), tokenizer, config.seq_len, counts)
             if source.identity() != content:
                 raise DataError(f"{name} changed while it was read.")
 
@@ -147,19 +178,31 @@ def _tokens(config: DataConfig, part: str, tokenizer: Any, progress: Progress) -
         fields = config.text_field, config.prompt_field, config.completion_field
         identity = [content, fields, _identity(tokenizer)]
         found = cached(cache_folder(config.cache_dir), identity, config.seq_len, make)
-        if not len(found.digests):
-            raise DataError(f"{name} holds no text.")
+        for what, count in (+found.counts.left_out).items():
+            log.warning("data.%s: left out %d %s.", part, count, what)
+        _require_room(found.counts, config, part)
         if not found.rows:
-            raise DataError(f"{name} has no token to learn. In a chat those are the assistant's.")
-    for what, count in found.left_out.items():
-        log.warning("data.%s: left out %d %s.", part, count, what)
-    if found.split:
-        log.warning(
-            "data.%s: %d prompts or chats are longer than data.seq_len, and are cut into rows "
-            "that do not see one another.",
-            *(part, found.split),
+            chats = any("repl" in what for what in found.counts.left_out)
+            learned = "has no token to learn. In a chat those are the assistant's"
+            raise DataError(f"{name} {learned if chats else 'holds no text'}.")
+    return found, identities_of(found, content if isinstance(source, Files) else ())
+
+
+def _require_room(counts: Counts, config: DataConfig, part: str) -> None:
+    """A reply is never learned in part, or without its prompt."""
+    if not counts.too_long:
+        return
+    fault = (
+        f"{counts.too_long:,} of {counts.replies:,} replies do not fit in data.seq_len, "
+        f"{config.seq_len}, with their prompts. The longest has about {counts.longest:,} tokens."
+    )
+    if counts.too_long == counts.replies:
+        raise DataError(f"{fault} Raise data.seq_len.")
+    if counts.too_long > config.max_too_long_share * counts.replies:
+        raise DataError(
+            f"{fault} Raise data.seq_len, or data.max_too_long_share to leave them out."
         )
-    return found
+    log.warning("data.%s: %s They are left out.", part, fault)
 
 
 def _identity(tokenizer: Any) -> Any:

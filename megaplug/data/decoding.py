@@ -1,71 +1,62 @@
 """A file's text, a part at a time, however it was compressed and encoded."""
 
-import bz2
-import codecs
-import gzip
+import functools
 import io
-import lzma
+import itertools
+import math
+import os
 import re
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+
+import charset_normalizer
+from xopen import xopen
 
 from megaplug.errors import DataError
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-PART_BYTES = 2**18
-READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# The likeliest first, each with how odd its text may look. Almost any bytes decode as the last.
+ENCODINGS = {"utf_8": math.inf, "utf_32": math.inf, "utf_16": math.inf, "cp1252": 0.3}
+PART_CHARS = 2**18
+_SAMPLE_BLOCKS, _BLOCK_BYTES = 4, 1024
+_STARTS_A_CHARACTER = re.compile(rb"[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf]")  # in all of ENCODINGS
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that did not decode
+
+Watch = Callable[[int], None]  # is told how many of the file's bytes have been read
 
 
-def decompressed(file: IO[bytes]) -> Any:
-    """Told by the first bytes, since a browser may unpack a file and leave its name."""
-    head = file.read(10)
-    file.seek(0)
-    if head.startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=file)
-    if re.match(rb"BZh\d1AY&SY", head):
-        return bz2.BZ2File(file)
-    if head.startswith(b"\xfd7zXZ\0"):
-        return lzma.LZMAFile(file)
-    if head.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """The decompressed stream, and the file under it."""
+    try:
+        # Without a name xopen goes by the content. A browser may unpack a file and keep its name.
+        with (
+            open(os.open(path, os.O_RDONLY), "rb") as file,
+            xopen(file, "rb", threads=0) as stream,
+        ):
+            yield stream, file
+    except DataError:
+        raise
+    except Exception as error:  # the decompressors share no base class
+        raise DataError(f"cannot read {path}: {getattr(error, 'strerror', '') or error}.") from None
 
-        return pyarrow.CompressedInputStream(file, "zstd")
-    return file
 
-
-def parts(file: IO[bytes], path: Path, errors: str = "strict") -> Iterator[str]:
-    """Every line ends in \\n."""
-    stream = decompressed(file)
-    data, line = stream.read(PART_BYTES), 1
-    encoding = _encoding(data)
-    decoder = codecs.getincrementaldecoder(encoding)(errors)
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    while True:
-        state = decoder.getstate()
-        try:
-            text = newlines.decode(decoder.decode(data, final=not data), final=not data)
-        except UnicodeDecodeError:
-            decoder.setstate(state)
-            line += newlines.decode(_valid_start(decoder, data), final=True).count("\n")
-            name = encoding.removesuffix("-sig").upper()
-            raise DataError(f"{path}, line {line}: not valid {name}. Save it as UTF-8.") from None
-        if (at := text.find("\0")) >= 0:
-            line += text.count("\n", 0, at)
-            raise DataError(f"{path}, line {line}: NUL bytes, as in a binary or damaged file.")
-        if text:
-            yield text
-        if not data:
-            return
-        data, line = stream.read(PART_BYTES), line + text.count("\n")
+def parts(path: Path, watch: Watch = lambda _: None) -> Iterator[str]:
+    """Yields the text in parts, with every line ending in \\n."""
+    encoding, line = _encoding(path), 1
+    with opened(path) as (stream, file):
+        text = io.TextIOWrapper(stream, encoding, "surrogateescape")
+        for number, part in enumerate(iter(functools.partial(text.read, PART_CHARS), "")):
+            if found := _NOT_TEXT.search(part):
+                line += part.count("\n", 0, found.start())
+                name = encoding.upper().replace("_", "-")
+                fault = "NUL bytes, as in a binary file" if found[0] == "\0" else f"not {name}"
+                raise DataError(f"{path}, line {line}: {fault}. Save it as UTF-8.")
+            line += part.count("\n")
+            watch(file.tell())
+            yield part if number else part.removeprefix("\ufeff")
 
 
 def lines(text: Iterable[str], path: Path, limit: int) -> Iterator[str]:
@@ -96,22 +87,24 @@ def too_large(limit: int, where: str) -> DataError:
     )
 
 
-def _encoding(head: bytes) -> str:
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    # Without a mark, UTF-16 shows by the zeros beside its ASCII characters.
-    even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
-    if max(even, odd) > max(1, 10 * min(even, odd), len(head[:4096]) // 20):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+def _encoding(path: Path) -> str:
+    """The likeliest that fits. The library's own ranking takes some UTF-8 for Windows-1252."""
+    matches = charset_normalizer.from_bytes(
+        _sample(path), threshold=math.inf, cp_isolation=[*ENCODINGS], preemptive_behaviour=False
+    )
+    fitting = [match.encoding for match in matches if match.chaos < ENCODINGS[match.encoding]]
+    if not fitting:
+        raise DataError(f"{path} is not text in Unicode or Windows-1252. Save it as UTF-8.")
+    return min(fitting, key=[*ENCODINGS].index)
 
 
-def _valid_start(decoder: codecs.IncrementalDecoder, data: bytes) -> str:
-    text = []
-    try:
-        for at in range(len(data)):
-            text.append(decoder.decode(data[at : at + 1]))
-    except UnicodeDecodeError:
-        pass
-    return "".join(text)
+def _sample(path: Path) -> bytes:
+    """Whole characters from where the file first leaves ASCII, which says nothing of it."""
+    with opened(path) as (stream, _):
+        blocks = iter(functools.partial(stream.read, _BLOCK_BYTES), b"")
+        telling = itertools.dropwhile(bytes.isascii, blocks)
+        sample = b"".join(itertools.islice(telling, _SAMPLE_BLOCKS))
+    if len(sample) < _SAMPLE_BLOCKS * _BLOCK_BYTES:
+        return sample
+    ends = range(len(sample) - 4, 0, -4)
+    return sample[: next((end for end in ends if _STARTS_A_CHARACTER.match(sample, end)), 0)]

@@ -6,14 +6,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from megaplug.config import DataConfig
-from megaplug.data.values import Message, folded, is_chat, is_null, messages_of, parsed, string_of
+from megaplug.data.messages import Message, holds_messages, messages_of, tools_of
+from megaplug.data.values import folded, is_empty, parsed, string_of
 from megaplug.errors import DataError
 
-TEXT, CHATS = "text", ("messages", "conversations")
-_OF_A_CHAT = ("system", "tools")
-# Their values are meant for training, so they are counted where they are not read.
+CHATS, INSTRUCTION = ("messages", "conversations"), "instruction"
+_FORMS = [
+    ("text",),
+    *((name,) for name in CHATS),
+    ("prompt", "completion"),
+    (INSTRUCTION, "output"),
+    (INSTRUCTION, "response"),
+]
+_OF_A_CHAT = ("system", "tools", "functions")
+_OF_AN_INSTRUCTION = ("input", "context", "history")
+# Their values are meant for training, so none is passed over unless the user has named others.
 _NOTABLE = (*CHATS, "completion", "input", "context", "system")
-_OTHER_ROLES = ("system", "developer", "user", "tool", "function", "ipython")
+
+
+class MissingFieldError(DataError):
+    """A record or a table has none of the fields that are read."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +43,9 @@ class Pair:
 class Chat:
     messages: list[Message]
     tools: Any
-    taught: list[int]  # the places of the messages to learn
+    replies: list[int]  # the places of the messages to learn
     where: str
+    without_template: Pair | None = None  # an instruction, as a base model learns it
 
 
 Document = Text | Pair | Chat
@@ -42,12 +55,12 @@ class Fields:
     """Finds the fields to read among a record's, in any letter case."""
 
     def __init__(self, config: DataConfig) -> None:
-        self._text, self.limit = config.text_field, config.max_record_chars
+        self.limit = config.max_record_chars
         pair = config.prompt_field or "prompt", config.completion_field or "completion"
         # Once fields are named no others are tried, or a slip would train on the wrong ones.
         named: list[tuple[str, ...]] = [pair] * bool(config.prompt_field or config.completion_field)
-        named += [(config.text_field,)] * (config.text_field != TEXT)
-        self._forms = named or [(TEXT,), *((name,) for name in CHATS), pair]
+        named += [(config.text_field,)] if config.text_field else []
+        self._forms, self._named = named or _FORMS, bool(named)
 
     def among(self, names: Collection[str], where: str) -> list[str] | None:
         return next(self._forms_among(names, where), None)
@@ -55,42 +68,47 @@ class Fields:
     def require(self, names: Collection[str], where: str) -> list[str]:
         if (found := self.among(names, where)) is None:
             shown = ", ".join(repr(name[:40]) for name in list(names)[:20]) or "none"
-            wanted = ", nor ".join(" and ".join(map(repr, form)) for form in self._forms)
-            raise DataError(
-                f"{where}: no field {wanted}. It has {shown}; name yours with data.text_field, "
-                "or with data.prompt_field and data.completion_field."
+            raise MissingFieldError(
+                f"{where}: no field {', nor '.join(map(_listed, self._forms))}. It has {shown}; "
+                "name yours with data.text_field, or with data.prompt_field and "
+                "data.completion_field."
             )
         return found
 
     def columns(self, names: Collection[str], where: str) -> list[str]:
         """Those of a table that `document` may look at."""
         self.require(names, where)
-        wanted = {folded(name) for form in (*self._forms, _OF_A_CHAT, _NOTABLE) for name in form}
+        forms = *self._forms, _OF_A_CHAT, _OF_AN_INSTRUCTION, _NOTABLE
+        wanted = {folded(name) for form in forms for name in form}
         return [name for name in names if folded(name) in wanted]
 
     def document(self, record: Any, where: str, left_out: Counter[str]) -> Document | None:
-        """None for one that is empty."""
+        """None for one that is empty. A record may also be a bare text or list of messages."""
+        if isinstance(record, str):
+            text = string_of(record, "text", where, self.limit)
+            return Text([text]) if text.strip() else None
+        if isinstance(record, list):
+            turns = messages_of(record, "a line's list", where, self.limit)
+            return self._chat([turns], {}, where, left_out)
         if not isinstance(record, Mapping):
-            raise DataError(f'{where}: expected an object such as {{"{self._text}": "..."}}.')
-        names = self.require(record, where)
-        if is_null(record[names[-1]]):  # a merged table has every form's columns
-            forms = self._forms_among(record, where)
-            names = next((form for form in forms if not is_null(record[form[-1]])), names)
-        rest = {folded(name): value for name, value in record.items() if name not in names}
-        found: Document | None = None
-        named_a_chat = folded(names[0]) in CHATS and folded(names[0]) != folded(self._text)
-        if named_a_chat or any(is_chat(record[name]) for name in names):
-            turns = [messages_of(record[name], name, where, self.limit) for name in names]
-            system, tools = (rest.pop(name, None) for name in _OF_A_CHAT)
-            found = self._chat(turns, system, parsed(tools, "tools", where), where, left_out)
-        else:
-            *prompt, text = (string_of(record[name], name, where, self.limit) for name in names)
-            if text.strip():
-                found = Pair(prompt[0], text) if prompt else Text([text])
+            raise DataError(f'{where}: expected an object such as {{"text": "..."}}.')
+        names = self._form_of(record, where)
+        rest = {folded(k): v for k, v in record.items() if k not in names and not is_empty(v)}
+        found = self._read({name: record[name] for name in names}, rest, where, left_out)
         for name in _NOTABLE:
-            if isinstance(value := rest.get(name), str | list) and value:
-                left_out[f"values of {name!r}, a field that is not read"] += 1
+            if isinstance(rest.get(name), str | list):
+                if not self._named:
+                    raise _ambiguous(where, names, f"{name!r} would not be read with it")
+                left_out[f"values of {name!r}, a field that is not named"] += 1
         return found
+
+    def _form_of(self, record: Mapping[str, Any], where: str) -> list[str]:
+        """A merged table has every form's columns, and each row fills one's."""
+        forms = [*self._forms_among(record, where)] or [self.require(record, where)]
+        filled = [form for form in forms if not is_empty(record[form[-1]])]
+        if len(filled) > 1:
+            raise _ambiguous(where, filled[0], f"{_listed(filled[1])} could be read as well")
+        return (filled or forms)[0]
 
     def _forms_among(self, names: Collection[str], where: str) -> Iterator[list[str]]:
         for form in self._forms:
@@ -98,27 +116,100 @@ class Fields:
             if None not in found:
                 yield list(map(str, found))
 
+    def _read(
+        self, values: dict[str, Any], rest: dict[str, Any], where: str, left_out: Counter[str]
+    ) -> Document | None:
+        """It takes out of `rest` the other fields that it reads."""
+        (name, first), last = next(iter(values.items())), [*values.values()][-1]
+        # A completion that only spells a list of messages is a text to learn.
+        is_chat = holds_messages(first) or (isinstance(last, list) and holds_messages(last))
+        if is_chat or folded(name) in CHATS:
+            roles = zip(values.items(), ("user", "assistant"), strict=False)
+            turns = [self._turns(*item, role, len(values) > 1, where) for item, role in roles]
+            return self._chat(turns, rest, where, left_out)
+        *prompt, text = (string_of(value, key, where, self.limit) for key, value in values.items())
+        if not text.strip():
+            rest.clear()
+            return None
+        if prompt and folded(name) == INSTRUCTION:
+            return self._instruction(prompt[0], text, rest, where, left_out)
+        return Pair(prompt[0], text) if prompt else Text([text])
+
+    def _turns(self, name: str, value: Any, role: str, paired: bool, where: str) -> list[Message]:
+        """Beside a list of messages, the other half of a pair may be a plain text."""
+        if paired and not is_empty(value) and not holds_messages(value):
+            value = [{"role": role, "content": value}]
+        return messages_of(value, name, where, self.limit)
+
+    def _instruction(
+        self, instruction: str, reply: str, rest: dict[str, Any], where: str, left: Counter[str]
+    ) -> Chat | None:
+        """Alpaca's dialect, in which the input is a part of the question."""
+        given = [string_of(rest.pop(n, None), n, where, self.limit) for n in ("input", "context")]
+        history = parsed(rest.pop("history", None), "history", where) or []
+        if not isinstance(history, list) or any(
+            not isinstance(turn, list | tuple) or len(turn) != 2 for turn in history
+        ):
+            raise DataError(f"{where}: 'history' must be a list of [question, reply] pairs.")
+        turns = [
+            {"role": role, "content": string_of(content, "history", where, self.limit)}
+            for exchange in (*history, (_paragraphs(instruction, *given), reply))
+            for role, content in zip(("user", "assistant"), exchange, strict=True)
+        ]
+        prompt = _paragraphs(
+            string_of(rest.get("system"), "system", where, self.limit),
+            f"### Instruction:\n{instruction}",
+            *(f"### Input:\n{one}" for one in given if one.strip()),
+            "### Response:\n",
+        )
+        return self._chat([turns], rest, where, left, None if history else Pair(prompt, reply))
+
     def _chat(
-        self, turns: list[list[Message]], system: Any, tools: Any, where: str, left: Counter[str]
+        self,
+        turns: list[list[Message]],
+        rest: dict[str, Any],
+        where: str,
+        left_out: Counter[str],
+        without_template: Pair | None = None,
     ) -> Chat | None:
         """Of two lists of `turns` the first is a prompt, whoever speaks in it."""
+        system, tools, functions = (rest.pop(name, None) for name in _OF_A_CHAT)
         if not (messages := [message for part in turns for message in part]):
             return None
         system = string_of(system, "system", where, self.limit)
         if system.strip() and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        taught = []
+        replies = []
         for at in range(len(messages) - len(turns[-1]), len(messages)):
             if (message := messages[at])["role"] != "assistant":
-                if message["role"] not in _OTHER_ROLES:
-                    left["turns of an unknown role from the loss"] += 1
-            elif message.get("weight") == 0:
-                left["turns of weight 0 from the loss"] += 1
-            elif message["content"].strip() or message.get("tool_calls"):
-                taught.append(at)
+                continue
+            if message.pop("weight", 1) == 0:
+                left_out["replies of weight 0"] += 1
+            elif not (message["content"].strip() or message.get("tool_calls")):
+                left_out["empty replies"] += 1
+            elif at == 0:
+                left_out["replies that open a chat, and so have no prompt"] += 1
             else:
-                left["empty replies from the loss"] += 1
-        return Chat(messages, tools, taught, where)
+                replies.append(at)
+        tools = tools_of(tools or functions, where)
+        return Chat(messages, tools, replies, where, without_template)
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def _listed(form: Iterable[str]) -> str:
+    return " and ".join(map(repr, form))
+
+
+def _ambiguous(where: str, form: list[str], rival: str) -> DataError:
+    keys = ("text",) if len(form) == 1 else ("prompt", "completion")
+    example = " ".join(f"data.{key}_field={name}" for key, name in zip(keys, form, strict=True))
+    return DataError(
+        f"{where} has {_listed(form)}, and {rival}. Name what to learn with data.text_field, or "
+        f"with data.prompt_field and data.completion_field, as in {example}."
+    )
 
 
 def _alike(wanted: str, names: Collection[str], where: str) -> str | None:

@@ -1,19 +1,20 @@
 """The records of JSONL and JSON files, without holding a file whole."""
 
+import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import ijson
+
 from megaplug.data.decoding import lines, require_size
 from megaplug.data.documents import Fields
+from megaplug.data.messages import is_message
 from megaplug.errors import DataError
 
 Records = Iterator[tuple[Any, str]]  # each with its place, for messages
-
-_VISIBLE = re.compile(r"[^\s\ufeff]")
-_LONGEST_LITERAL = 16  # a fault this near the end may only be a value that is cut short
 
 
 def jsonl_records(text: Iterable[str], path: Path, fields: Fields) -> Records:
@@ -31,85 +32,55 @@ def jsonl_records(text: Iterable[str], path: Path, fields: Fields) -> Records:
 
 
 def json_records(text: Iterable[str], path: Path, fields: Fields) -> Records:
-    """Of a list, of objects one after another, or of an object's only list of objects."""
-    cursor = _Cursor(iter(text), path, fields.limit)
-    while mark := cursor.peek():
-        if mark == "[":
-            yield from cursor.elements()
+    """Reads lists of records, records one after another, or an object's only list of objects.
+
+    A list of messages is one record.
+    """
+    number, pending = 1, 0  # the next record's, and how much of it has been read
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal pending
+        for part in text:
+            require_size(pending, fields.limit, f"{path}, record {number}")
+            pending += len(part)
+            yield part.encode()
+
+    try:
+        events = ijson.basic_parse(ijson.from_iter(chunks()), multiple_values=True)
+        for record in _top_level_records(events, fields, str(path)):
+            yield record, f"{path}, record {number}"
+            number, pending = number + 1, 0
+    except ijson.JSONError as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise DataError(f"{path}, record {number}: not JSON ({cause}).") from None
+
+
+def _top_level_records(events: Iterator[Any], fields: Fields, where: str) -> Iterator[Any]:
+    for event in events:
+        if event[0] != "start_array":
+            yield from _unwrapped(_value(event, events), fields, where)
             continue
-        record, where = cursor.value()
-        lists = []
-        if isinstance(record, dict) and fields.among(record, where) is None:
-            lists = [(key, value) for key, value in record.items() if _holds_objects(value)]
-        if len(lists) == 1:
-            key, records = lists[0]
-            yield from ((one, f"{where}, {key}[{at}]") for at, one in enumerate(records))
-        else:
-            yield record, where
+        inside = itertools.takewhile(lambda next_event: next_event[0] != "end_array", events)
+        elements = (_value(first, events) for first in inside)
+        for element in elements:
+            is_turn = is_message(element) and fields.among(element, where) is None
+            yield [element, *elements] if is_turn else element
 
 
-def _holds_objects(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+def _unwrapped(value: Any, fields: Fields, where: str) -> list[Any]:
+    """The records in an object such as {"version": 2, "data": [...]}, or else the value itself."""
+    if not isinstance(value, dict) or fields.among(value, where) is not None:
+        return [value]
+    lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    return lists[0] if len(lists) == 1 else [value]
 
 
-class _Cursor:
-    def __init__(self, text: Iterator[str], path: Path, limit: int) -> None:
-        self._text, self._path, self._limit = text, path, limit
-        self._held, self._at, self._line = "", 0, 1
-        self._decode = json.JSONDecoder().raw_decode
-
-    @property
-    def _where(self) -> str:
-        return f"{self._path}, line {self._line}"
-
-    def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
-        while (found := _VISIBLE.search(self._held, self._at)) is None:
-            self._move(len(self._held))
-            if not self._read_on():
-                return ""
-        self._move(found.start())
-        return found[0]
-
-    def value(self) -> tuple[Any, str]:
-        self.peek()
-        while True:
-            try:
-                value, end = self._decode(self._held, self._at)
-                break
-            except json.JSONDecodeError as error:
-                near_end = error.pos > len(self._held) - _LONGEST_LITERAL
-                if near_end or error.msg.startswith("Unterminated"):
-                    require_size(len(self._held) - self._at, self._limit, self._where)
-                    if self._read_on():
-                        continue
-                self._move(error.pos)
-                raise DataError(f"{self._where}: not JSON ({error.msg}).") from None
-            except (ValueError, RecursionError) as error:
-                raise DataError(f"{self._where}: not JSON ({error}).") from None
-        where = self._where
-        self._move(end)
-        return value, where
-
-    def elements(self) -> Records:
-        self._move(self._at + 1)
-        while self.peek() != "]":
-            yield self.value()
-            if (mark := self.peek()) not in (",", "]"):
-                raise DataError(f"{self._where}: not JSON (Expecting ',' or ']').")
-            self._move(self._at + (mark == ","))
-        self._move(self._at + 1)
-
-    def _move(self, to: int) -> None:
-        self._line += self._held.count("\n", self._at, to)
-        self._at = to
-
-    def _read_on(self) -> bool:
-        """Doubles what is held, so that a long value is parsed only a few times."""
-        rest, more, size = self._held[self._at :], [], 0
-        while size <= len(rest) and (part := next(self._text, None)) is not None:
-            more.append(part)
-            size += len(part)
-        if more:
-            self._held, self._at = "".join([rest, *more]), 0
-        return bool(more)
+def _value(first: Any, events: Iterator[Any]) -> Any:
+    """Builds the value that begins with the event `first`."""
+    builder, depth = ijson.ObjectBuilder(), 0
+    for kind, content in itertools.chain([first], events):
+        # ijson's own use_float refuses whole numbers of over 63 bits, as ids often are.
+        builder.event(kind, float(content) if isinstance(content, Decimal) else content)
+        if not (depth := depth + kind.startswith("start_") - kind.startswith("end_")):
+            break
+    return builder.value

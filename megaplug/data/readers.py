@@ -1,12 +1,13 @@
 """Reads one file's documents. A text file is one, and so is each record of any other."""
 
 import itertools
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
-from megaplug.data import decoding
+from megaplug.data.decoding import COMPRESSED_SUFFIXES, Watch, opened, parts
 from megaplug.data.documents import Document, Fields, Text
 from megaplug.data.json_records import Records, json_records, jsonl_records
 from megaplug.data.tables import csv_records, parquet_records
@@ -17,70 +18,74 @@ KINDS = dict.fromkeys((".txt", ".text", ".md", ""), "text") | {
     ".ndjson": "jsonl",
     ".json": "json",
     ".csv": "csv",
-    ".tsv": "csv",
+    ".tsv": "tsv",
     ".parquet": "parquet",
 }
+_LFS_POINTER = b"version https://git-lfs"
+_OPENS_AN_OBJECT = re.compile(r'\s*(\[\s*)*\{\s*"')
 
 
 def suffix_of(path: Path) -> str:
     """Without that of its compression."""
     name = Path(path.name.lower())
-    return (name.with_suffix("") if name.suffix in decoding.COMPRESSED_SUFFIXES else name).suffix
+    return (name.with_suffix("") if name.suffix in COMPRESSED_SUFFIXES else name).suffix
+
+
+def kind_of(path: Path, fields: Fields) -> str:
+    """That of its suffix, but for JSON under another name: Notepad, for one, adds .txt."""
+    with opened(path) as (stream, _):
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise DataError(f"{path} is a Git LFS pointer, not the data. Run git lfs pull.")
+    if (kind := KINDS[suffix_of(path)]) not in ("text", "jsonl"):
+        return kind
+    opening = next(parts(path), "")
+    if kind == "jsonl":
+        return "json" if opening.lstrip().startswith("[") else kind
+    if _OPENS_AN_OBJECT.match(opening):
+        if not suffix_of(path):
+            return "json"
+        with suppress(DataError):  # then it is a text that begins with a brace
+            record, where = next(json_records(parts(path), path, fields), (None, ""))
+            fields.document(record, where, Counter())
+            return "json"
+    return kind
 
 
 def read_file(
-    path: Path,
-    fields: Fields,
-    left_out: Counter[str],
-    watch: Callable[[int], None],
-    errors: str = "strict",
+    path: Path, kind: str, fields: Fields, left_out: Counter[str], watch: Watch
 ) -> Iterator[Document | None]:
-    """None stands for an empty document. `watch` is told how far the file has been read."""
-
-    def text(file: IO[bytes]) -> Iterator[str]:
-        try:
-            for part in decoding.parts(file, path, errors):
-                yield part
-                if not file.closed:
-                    watch(file.tell())
-        except decoding.READ_ERRORS as error:  # here, as a text's parts are read by the caller
-            raise DataError(f"cannot read {path}: {error}") from None
-
-    kind = KINDS[suffix_of(path)]
-    try:
-        with path.open("rb") as file:
-            if kind == "text":
-                yield _whole_text(text(file))
-                return
-            records: Records
-            if kind == "parquet":
-                records = parquet_records(file, path, fields)
-            elif kind == "csv":
-                records = csv_records(text(file), path, fields, left_out)
-            else:
-                read = jsonl_records if kind == "jsonl" else json_records
-                records = read(text(file), path, fields)
-            for number, (record, where) in enumerate(records):
-                yield fields.document(record, where, left_out)
-                if kind == "parquet" and number % 1024 == 0:
-                    watch(file.tell())
-    except decoding.READ_ERRORS as error:
-        raise DataError(f"cannot read {path}: {error}") from None
+    """None stands for an empty document."""
+    if kind == "text":
+        yield _whole_text(parts(path, watch))
+        return
+    for record, where in records_of(path, kind, fields, left_out, watch):
+        yield fields.document(record, where, left_out)
 
 
-def _whole_text(parts: Iterator[str]) -> Text | None:
+def records_of(
+    path: Path, kind: str, fields: Fields, left_out: Counter[str], watch: Watch
+) -> Records:
+    if kind == "parquet":
+        return parquet_records(path, fields, watch)
+    if kind in ("csv", "tsv"):
+        return csv_records(path, fields, left_out, watch, is_tsv=kind == "tsv")
+    read = jsonl_records if kind == "jsonl" else json_records
+    return read(parts(path, watch), path, fields)
+
+
+def _whole_text(text: Iterator[str]) -> Text | None:
     opening = []
-    for part in parts:
+    for part in text:
         opening.append(part)
         if part.strip():
             first = "".join(opening).lstrip("\n")
-            return Text(_without_last_newlines(itertools.chain([first], parts)))
+            return Text(_without_last_newlines(itertools.chain([first], text)))
     return None
 
 
-def _without_last_newlines(parts: Iterable[str]) -> Iterator[str]:
+def _without_last_newlines(text: Iterable[str]) -> Iterator[str]:
     held = 0
-    for part in parts:
+    for part in text:
         if body := part.rstrip("\n"):
             yield "\n" * held + body
             held = 0

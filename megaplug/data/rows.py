@@ -5,7 +5,7 @@ A token that is read but not learned, such as a prompt's, is stored as `~id`, wh
 
 import hashlib
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -67,13 +67,27 @@ class Rows(Sequence[Row]):
             return [self[place] for place in places]
         if places >= len(self.table):
             return self.more[places - len(self.table)]
+        start, length, *_ = self.table[places].tolist()
+        self._reads += 1
+        return self._read(start, length, release=self._reads % READS_BETWEEN_RELEASES == 0)
+
+    def stretches(self, size: int, overlap: int) -> Iterator[Row]:
+        """The file's rows, joined where they touch, in pieces that `overlap` by so many tokens."""
+        starts, ends = self.table["start"], self.table["start"] + self.table["length"]
+        gaps = np.flatnonzero(starts[1:] > ends[:-1])
+        firsts, lasts = [*starts[:1], *starts[gaps + 1]], [*ends[gaps], *ends[-1:]]
+        for first, last in zip(firsts, lasts, strict=True):
+            for start in range(first, max(first + 1, last - overlap), size - overlap):
+                self._reads += 1
+                release = last - first > size or self._reads % READS_BETWEEN_RELEASES == 0
+                yield self._read(start, min(size, last - start), release)
+
+    def _read(self, start: int, length: int, release: bool) -> Row:
         if self._map is None:
             with self._path.open("rb") as file:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._reads += 1
-        if self._reads % READS_BETWEEN_RELEASES == 0:  # or each page read counts as our memory
+        if release:  # or each page that was read counts as our memory
             self._map.madvise(mmap.MADV_DONTNEED)
-        start, length, *_ = self.table[places].tolist()
         return np.frombuffer(self._map, np.int32, length, 4 * start).copy()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,8 +102,14 @@ def encode_opening(tokenizer: Any, text: str) -> list[int]:
     """The tokens of a text that is to go on, so without an end token that the tokenizer adds."""
     encoded = tokenizer(text, return_special_tokens_mask=True)
     ids: list[int] = encoded["input_ids"]
+    if ids[1:2] == ids[:1] and encoded["special_tokens_mask"][:2] == [1, 0]:
+        ids = ids[1:]  # the text has its opening token already
     closed = len(ids) > 1 and ids[-1] == tokenizer.eos_token_id
     return ids[:-1] if closed and encoded["special_tokens_mask"][-1] else ids
+
+
+def hash_of(row: Row) -> int:
+    return int.from_bytes(hashlib.sha256(row.data).digest()[:8])
 
 
 def spread(rows: Sequence[Row], count: int | None) -> list[Row]:

@@ -1,15 +1,17 @@
-"""The records of CSV and Parquet files."""
+"""The records of CSV, TSV and Parquet files."""
 
 import csv
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import Any
 
-from megaplug.data.decoding import decompressed, lines, too_large
+from megaplug.data.decoding import Watch, lines, opened, parts, too_large
 from megaplug.data.documents import Fields
 from megaplug.data.json_records import Records
+from megaplug.data.values import without_nulls
 from megaplug.errors import DataError
 
 DELIMITERS = ",;\t|"
@@ -19,46 +21,91 @@ MOST_TITLE_LINES = 30
 ROWS_AT_ONCE = 64
 
 
-class RowError(DataError):
-    """A table has the fields, and a row that cannot be read."""
-
-
-def csv_records(text: Iterable[str], path: Path, fields: Fields, left_out: Counter[str]) -> Records:
+def csv_records(
+    path: Path, fields: Fields, left_out: Counter[str], watch: Watch, is_tsv: bool
+) -> Records:
     """The header is the first line that names the fields, and shows the delimiter."""
-    rest = lines(text, path, fields.limit)
+    rest = lines(parts(path), path, fields.limit)
     opening = list(itertools.islice(rest, MOST_TITLE_LINES))
     if not any(map(str.strip, opening)) and next(rest, None) is None:
         return
-    place, delimiter, header = _header(opening, path, fields)
-    left_out["lines above a header"] += sum(bool(line.strip()) for line in opening[:place])
+    table = _Table(path, fields.limit, *_header(opening, path, fields))
+    left_out["lines above a header"] += sum(bool(line.strip()) for line in opening[: table.place])
     csv.field_size_limit(max(csv.field_size_limit(), fields.limit))
-    width = max(at for at, name in enumerate(header, start=1) if name.strip())
-    body = itertools.chain(opening[place + 1 :], rest)
-    reader = csv.reader(body, delimiter=delimiter, strict=True)
-    while True:
-        where = f"{path}, line {place + 2 + reader.line_num}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            if "limit" in str(error):
-                raise too_large(fields.limit, where) from None
-            raise RowError(
-                f"{where}: a quoted cell is not closed, or goes on after its closing quote. "
-                'Inside one, write " as "".'
-            ) from None
-        if cells is None:
-            return
+    tabbed = table.delimiter == "\t" or (is_tsv and table.delimiter == NO_DELIMITER)
+    for cells, where in table.rows(table.quoting() if tabbed else csv.QUOTE_MINIMAL, watch):
         if not any(map(str.strip, cells)):
             left_out["blank rows"] += 1
-        elif [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
+        elif [cells[0].lstrip("\ufeff"), *cells[1:]] == table.header:
             left_out["repeated headers"] += 1
-        elif any(map(str.strip, [*cells[width:], *header[len(cells) :]])):
-            raise RowError(
-                f"{where}: {len(cells)} cells, but the header has {width}. Put a cell that "
-                f"holds {delimiter!r} or a line break in double quotes."
-            )
         else:
-            yield dict(zip(header, cells, strict=False)), where
+            yield dict(zip(table.header, cells, strict=False)), where
+
+
+@dataclass(frozen=True)
+class _Table:
+    path: Path
+    limit: int
+    place: int  # the header's, among the lines
+    delimiter: str
+    header: list[str]
+
+    def rows(self, quoting: int, watch: Watch = lambda _: None) -> Iterator[tuple[list[str], str]]:
+        """Each row's cells and its place. One that does not fit the header is an error."""
+        width = max(at for at, name in enumerate(self.header, start=1) if name.strip())
+        padded = width > 1 and all(name.startswith(" ") for name in self.header[1:width])
+        dialect = {"delimiter": self.delimiter, "quoting": quoting, "skipinitialspace": padded}
+        body = lines(parts(self.path, watch), self.path, self.limit)
+        body, copy = itertools.tee(itertools.islice(body, self.place + 1, None))
+        reader = _reader(body, dialect)
+        while True:
+            where = f"{self.path}, line {self.place + 2 + (done := reader.line_num)}"
+            try:
+                if (cells := next(reader, None)) is None:
+                    return
+                written = list(itertools.islice(copy, reader.line_num - done))
+                if any(self._follows_a_space(cell, written) for cell in cells):
+                    cells = next(_reader(written, dialect | {"skipinitialspace": True}))
+            except csv.Error as error:
+                if "limit" in str(error):
+                    raise too_large(self.limit, where) from None
+                raise DataError(
+                    f"{where}: a quoted cell is not closed, or goes on after its closing quote. "
+                    'Inside one, write " as "".'
+                ) from None
+            misfits = any(map(str.strip, [*cells[width:], *self.header[len(cells) :]]))
+            if misfits and any(map(str.strip, cells)):
+                raise DataError(
+                    f"{where}: {len(cells)} cells, but the header has {width}. Put a cell that "
+                    f"holds {self.delimiter!r} or a line break in double quotes."
+                )
+            yield cells, where
+
+    def quoting(self) -> int:
+        """Spreadsheets and pandas quote a TSV's cells. To other programs a quote is just text."""
+        plain, quoted = map(self._count_rows, (csv.QUOTE_NONE, csv.QUOTE_MINIMAL))
+        if plain and quoted and plain != quoted:
+            raise DataError(
+                f"{self.path} is ambiguous: it has {plain} rows if a double quote is text, and "
+                f"{quoted} if it opens a cell. Save it as CSV or JSONL."
+            )
+        return csv.QUOTE_NONE if plain and not quoted else csv.QUOTE_MINIMAL
+
+    def _count_rows(self, quoting: int) -> int:
+        """0 if the table cannot be read in that way."""
+        try:
+            return sum(1 for _ in self.rows(quoting))
+        except DataError:
+            return 0
+
+    def _follows_a_space(self, cell: str, written: list[str]) -> bool:
+        """Whether it is a quoted cell after a comma and a space, as people type them."""
+        opens = cell.startswith(" ") and cell.lstrip(" ").startswith('"')
+        return opens and self.delimiter + cell in "".join(written)
+
+
+def _reader(rows: Iterable[str], dialect: dict[str, Any]) -> Any:
+    return csv.reader(rows, strict=True, **dialect)
 
 
 def _header(opening: list[str], path: Path, fields: Fields) -> tuple[int, str, list[str]]:
@@ -103,16 +150,21 @@ def _could_be_a_header(cells: list[str], width: int) -> bool:
     return len(cells) == width > 1 and all(cell[:1].strip() for cell in named)
 
 
-def parquet_records(file: IO[bytes], path: Path, fields: Fields) -> Records:
-    import pyarrow
+def parquet_records(path: Path, fields: Fields, watch: Watch) -> Records:
     import pyarrow.parquet
 
-    try:
-        table = pyarrow.parquet.ParquetFile(decompressed(file), buffer_size=2**20, pre_buffer=False)
-        columns = fields.columns(table.schema_arrow.names, str(path))
-        batches = table.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
-        records = (record for batch in batches for record in batch.to_pylist())
-        for number, record in enumerate(records, start=1):
-            yield record, f"{path}, row {number}"
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise DataError(f"cannot read {path} as Parquet: {error}") from None
+    with opened(path) as (stream, file):
+        try:
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            columns = fields.columns(table.schema_arrow.names, str(path))
+            numbers = itertools.count(1)
+            for batch in table.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False):
+                watch(file.tell())
+                for record in batch.to_pylist():
+                    yield arrow_record(record), f"{path}, row {next(numbers)}"
+        except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+            raise DataError(f"cannot read {path} as Parquet: {error}") from None
+
+
+def arrow_record(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: without_nulls(value) for name, value in record.items()}

@@ -1,47 +1,89 @@
-"""Turns documents into tokens, a bounded batch at a time, on the tokenizer's own threads."""
+"""Turns documents into tokens, a bounded batch at a time, on the tokenizer's own threads.
+
+A prompt is tokenized alone, as it is at inference, and its reply after it. A chat's replies share
+a sequence as long as each prompt begins with the very tokens of the sequence so far.
+"""
 
 import hashlib
+import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from megaplug.data.chats import Span, Template
+from megaplug.data.chats import exchanges
 from megaplug.data.documents import Chat, Document, Pair, Text
 from megaplug.data.rows import Row
+from megaplug.data.stops import stop_ids
+from megaplug.data.templates import Template
+from megaplug.errors import DataError
 
 PIECE_CHARS, CONTEXT_CHARS, MOST_CUTS_TRIED = 2**16, 256, 40
 BATCH_CHARS, BATCH_PIECES = 2**20, 2**12
+# A reply with more characters for each token of a row cannot fit, and is not tokenized.
+MOST_CHARS_PER_TOKEN, USUAL_CHARS_PER_TOKEN = 32, 4
 _BEFORE_SPACE, _BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\S)"), re.compile(r"\b|(?<=\n)\S")
+
+Run = tuple[Row, int | None]  # the last of a sequence comes with its document's digest
+
+
+@dataclass
+class Counts:
+    left_out: Counter[str] = field(default_factory=Counter)
+    replies: int = 0  # completions too
+    too_long: int = 0  # of those, the ones that do not fit in a row with their prompt
+    longest: int = 0  # in tokens, with its prompt
+    special_tokens: list[int] = field(default_factory=list)  # the added ones that the text has
 
 
 @dataclass
 class _Piece:
-    """A document, or a part of a long text."""
+    """A text, or a part of a long one."""
 
     text: str
-    context: str = ""  # is tokenised before it, and then dropped
-    taught: list[Span] | None = None  # None for all of it
-    opening: list[int] = field(default_factory=list)
-    closing: list[int] = field(default_factory=list)
-    ends_text: bool = False  # whether the end-of-text token must follow
+    context: str = ""  # is tokenized before it, and then dropped
+    opens: bool = False
     digest: int | None = None  # the document's, on its last piece
 
+    @property
+    def texts(self) -> list[str]:
+        return [self.context + self.text]
 
-def tokenised(documents: Iterable[Document], tokenizer: Any) -> Iterator[tuple[Row, int | None]]:
-    """Each document's tokens, in one or more runs. The last comes with its `digest_of`."""
-    batch: list[_Piece] = []
+
+@dataclass
+class _Replies:
+    """A chat's, or a prompt's completion."""
+
+    pairs: list[Pair]
+    templated: bool  # if so, they hold their special tokens already
+    digest: int
+
+    @property
+    def texts(self) -> list[str]:
+        """For each, the prompt, the prompt's end, and that with the reply."""
+        ends = ((pair, pair.prompt[-CONTEXT_CHARS:]) for pair in self.pairs)
+        return [text for pair, end in ends for text in (pair.prompt, end, end + pair.completion)]
+
+
+def tokenised(
+    documents: Iterable[Document], tokenizer: Any, seq_len: int, counts: Counts
+) -> Iterator[Run]:
+    """Each sequence's tokens, in one or more runs. Only a plain text's may exceed `seq_len`."""
+    encoder = _Encoder(tokenizer, seq_len, counts)
+    batch: list[_Piece | _Replies] = []
     size = 0
-    for piece in _pieces(documents, tokenizer):
+    for piece in itertools.chain.from_iterable(map(encoder.pieces, documents)):
         batch.append(piece)
-        if (size := size + len(piece.text)) >= BATCH_CHARS or len(batch) >= BATCH_PIECES:
-            yield from _encoded(batch, tokenizer)
+        if (size := size + sum(map(len, piece.texts))) >= BATCH_CHARS or len(batch) >= BATCH_PIECES:
+            yield from encoder.runs(batch)
             batch, size = [], 0
     if batch:
-        yield from _encoded(batch, tokenizer)
+        yield from encoder.runs(batch)
+    counts.special_tokens = sorted(encoder.special_tokens)
 
 
 def digest_of(parts: Iterable[str]) -> int:
@@ -77,65 +119,125 @@ def cut(parts: Iterable[str], is_clean: Callable[[str, str], bool]) -> Iterator[
     yield held
 
 
-def _pieces(documents: Iterable[Document], tokenizer: Any) -> Iterator[_Piece]:
-    template, (opening, closing) = Template(tokenizer), _added_around(tokenizer)
+class _Encoder:
+    def __init__(self, tokenizer: Any, seq_len: int, counts: Counts) -> None:
+        self._tokenizer, self._seq_len, self._counts = tokenizer, seq_len, counts
+        self._template = Template(tokenizer)
+        self._opening, closing = _added_around(tokenizer)
+        end = tokenizer.eos_token_id
+        self._closing = closing if end is None or closing[-1:] == [end] else [*closing, end]
+        self._added = set(tokenizer.get_added_vocab().values())
+        self.special_tokens: set[int] = set()
+        self._stops = tuple(tokenizer.convert_ids_to_tokens(stop_ids(tokenizer)))
 
-    def is_clean(before: str, after: str) -> bool:
-        alone, joined = _ids(tokenizer, [before, before + after])
-        return joined[: len(alone)] == alone
-
-    for document in documents:
-        if isinstance(document, Chat):
-            text, spans, open_ended = template.written(document)
-            digest = digest_of([json.dumps(document.messages, sort_keys=True, default=str)])
-            yield _Piece(text, taught=spans, ends_text=open_ended, digest=digest)
+    def pieces(self, document: Document) -> Iterator[_Piece | _Replies]:
+        if isinstance(document, Chat) and not self._tokenizer.chat_template:
+            if document.without_template is None:
+                raise DataError(
+                    f"{document.where} is a chat, but the tokenizer has no chat template. Use an "
+                    "instruct model, or its tokenizer through model.tokenizer_name_or_path."
+                )
+            document = document.without_template
+        if isinstance(document, Text):
+            yield from self._text_pieces(document)
         elif isinstance(document, Pair):
-            text = document.prompt + document.completion
-            taught = [(len(document.prompt), len(text))]
-            yield _Piece(text, "", taught, opening, closing, True, digest_of([text]))
+            digest = digest_of([document.prompt, document.completion])
+            yield from self._replies([document], False, digest)
+        elif document.replies:
+            digest = digest_of([json.dumps(document.messages, sort_keys=True, default=str)])
+            pairs = exchanges(document, self._template, self._counts.left_out)
+            yield from self._replies(pairs, True, digest)
         else:
-            yield from _text_pieces(document, opening, closing, is_clean)
+            self._counts.left_out["chats with no reply to learn"] += 1
 
+    def runs(self, batch: list[_Piece | _Replies]) -> Iterator[Run]:
+        encoded = iter(_ids(self._tokenizer, [text for piece in batch for text in piece.texts]))
+        for piece in batch:
+            if isinstance(piece, _Replies):
+                yield from ((row, piece.digest) for row in self._sequences(piece, encoded))
+                continue
+            ids = next(encoded)
+            ids = ids[len(_ids(self._tokenizer, [piece.context])[0]) :] if piece.context else ids
+            ids = self._opened(ids) if piece.opens else ids
+            ids = ids if piece.digest is None else self._closed(ids, piece.text)
+            self.special_tokens |= self._added.intersection(ids)
+            yield np.array(ids, np.int32), piece.digest
 
-def _text_pieces(
-    text: Text, opening: list[int], closing: list[int], is_clean: Callable[[str, str], bool]
-) -> Iterator[_Piece]:
-    hasher, last = hashlib.sha256(), None
-    for part in cut(text.parts, is_clean):
-        hasher.update(part.encode())
-        if last is None:
-            last = _Piece(part, opening=opening)
-            continue
+    def _text_pieces(self, text: Text) -> Iterator[_Piece]:
+        hasher, last = hashlib.sha256(), None
+        for part in cut(text.parts, self._is_clean):
+            hasher.update(part.encode())
+            if last is None:
+                last = _Piece(part, opens=True)
+                continue
+            yield last
+            context = last.text[-CONTEXT_CHARS:]
+            last = _Piece(part, context if self._is_clean(context, part[:CONTEXT_CHARS]) else "")
+        assert last is not None
+        last.digest = _number(hasher)
         yield last
-        context = last.text[-CONTEXT_CHARS:]
-        last = _Piece(part, context if is_clean(context, part[:CONTEXT_CHARS]) else "")
-    assert last is not None
-    last.closing, last.ends_text, last.digest = closing, True, _number(hasher)
-    yield last
+
+    def _replies(self, pairs: Iterable[Pair], templated: bool, digest: int) -> Iterator[_Replies]:
+        kept = []
+        for pair in pairs:
+            if (size := len(pair.prompt) + len(pair.completion)) > (
+                MOST_CHARS_PER_TOKEN * self._seq_len
+            ):
+                self._fits(max(self._seq_len + 1, size // USUAL_CHARS_PER_TOKEN))
+            else:
+                kept.append(pair)
+        if kept:
+            yield _Replies(kept, templated, digest)
+
+    def _sequences(self, replies: _Replies, encoded: Iterator[list[int]]) -> Iterator[Row]:
+        """It takes from `encoded` the tokens of `replies.texts`."""
+        read: list[int] = []
+        stored: list[int] = []  # the same, with the prompts' tokens inverted
+        for pair in replies.pairs:
+            prompt, context, joined = itertools.islice(encoded, 3)
+            reply = _after(context, joined) or self._apart(pair.completion)
+            if not replies.templated:
+                prompt, reply = self._opened(prompt), self._closed(reply, pair.completion)
+            if not self._fits(len(prompt) + len(reply)):
+                continue
+            if prompt[: len(read)] != read:
+                yield np.array(stored, np.int32)
+                read, stored = [], []
+            stored += [~token for token in prompt[len(read) :]] + reply
+            read = prompt + reply
+            self.special_tokens |= self._added.intersection(read)
+        if stored:
+            yield np.array(stored, np.int32)
+
+    def _fits(self, tokens: int) -> bool:
+        """Counts a reply that has so many with its prompt."""
+        counts = self._counts
+        counts.replies, counts.longest = counts.replies + 1, max(counts.longest, tokens)
+        counts.too_long += tokens > self._seq_len
+        return tokens <= self._seq_len
+
+    def _apart(self, reply: str) -> list[int]:
+        """The tokens of a reply whose start would merge with its prompt's end.
+
+        It is put after another character, since some tokenizers add a space to a text's start.
+        """
+        ways = (_after(*_ids(self._tokenizer, [one, one + reply])) for one in "\n0")
+        return next(filter(None, ways), None) or _ids(self._tokenizer, [reply])[0]
+
+    def _opened(self, ids: list[int]) -> list[int]:
+        """A text that a template has written has its special tokens already."""
+        return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
+
+    def _closed(self, ids: list[int], text: str) -> list[int]:
+        return ids if text.rstrip().endswith(self._stops) else ids + self._closing
+
+    def _is_clean(self, before: str, after: str) -> bool:
+        return _after(*_ids(self._tokenizer, [before, before + after])) is not None
 
 
-def _encoded(batch: list[_Piece], tokenizer: Any) -> Iterator[tuple[Row, int | None]]:
-    encoded = tokenizer(
-        [piece.context + piece.text for piece in batch],
-        add_special_tokens=False,
-        return_attention_mask=False,
-        return_offsets_mapping=any(piece.taught is not None for piece in batch),
-        verbose=False,
-    )
-    end = tokenizer.eos_token_id
-    for at, (piece, ids) in enumerate(zip(batch, encoded["input_ids"], strict=True)):
-        ids = ids[len(_ids(tokenizer, [piece.context])[0]) :] if piece.context else ids
-        ends = piece.ends_text and end is not None and (ids[-1:] + piece.closing)[-1:] != [end]
-        tokens = np.array(piece.opening + ids + piece.closing + [end] * ends, np.int32)
-        if piece.taught is not None:
-            starts, stops = np.array(encoded["offset_mapping"][at]).reshape(-1, 2).T
-            taught = np.zeros(len(ids), bool)
-            for start, stop in piece.taught:
-                taught |= (stops > start) & (starts < stop)
-            body = tokens[len(piece.opening) :][: len(ids)]
-            np.invert(body, out=body, where=~taught)
-            tokens[: len(piece.opening)] ^= -1
-        yield tokens, piece.digest
+def _after(start: list[int], whole: list[int]) -> list[int] | None:
+    """The tokens of `whole` that follow `start`, or None if it does not begin with those."""
+    return whole[len(start) :] if whole[: len(start)] == start else None
 
 
 def _added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -146,7 +248,8 @@ def _added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 
 def _ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    ids: list[list[int]] = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+    ids: list[list[int]] = encoded["input_ids"]
     return ids
 
 

@@ -1,34 +1,35 @@
-"""A field's value, checked: a string, or a list of messages."""
+"""A field's value, the same whatever kind of file held it."""
 
+import ast
 import json
 import math
+import re
 from typing import Any
 
 from megaplug.data.decoding import require_size
 from megaplug.errors import DataError
 
-Message = dict[str, Any]
-
-_KEYS = {"from": "role", "value": "content"}  # ShareGPT's
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+# NumPy prints a list without commas. Strings are matched too, so that they are passed over.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=})\s+(?={)""")
 
 
 def folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def is_null(value: Any) -> bool:
-    """How a table's empty cell is exported."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+def is_empty(value: Any) -> bool:
+    """Whether it is an empty cell, in any of the ways in which tables export one."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, str | list) and not value)
 
 
 def string_of(value: Any, name: str, where: str, limit: int) -> str:
-    if is_null(value):
+    """A number or a truth value is spelled as JSON spells it."""
+    if is_empty(value):
         return ""
+    if isinstance(value, int | float):
+        return json.dumps(value)
     if not isinstance(value, str):
         shown = json.dumps(value, default=str)[:40]
         column = isinstance(value, dict) and next(iter(value), "").isdigit()
@@ -42,44 +43,23 @@ def string_of(value: Any, name: str, where: str, limit: int) -> str:
     return value
 
 
-def messages_of(value: Any, name: str, where: str, limit: int) -> list[Message]:
-    turns = parsed(value, name, where) or []
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise DataError(f"{where}: {name!r} must be a list of objects with role and content.")
-    messages = [
-        _message(turn, f"{where}: message {number}", limit)
-        for number, turn in enumerate(turns, start=1)
-    ]
-    require_size(sum(len(message["content"]) for message in messages), limit, where)
-    return messages
-
-
 def parsed(value: Any, name: str, where: str) -> Any:
-    """A table's cell holds a list as JSON. None if it is empty."""
-    if is_null(value) or not value:
+    """A list or an object that a cell holds as JSON, or as pandas prints it. None if empty."""
+    if is_empty(value):
         return None
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return json.loads(value)
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{where}: {name!r} is a string, and not JSON ({error}).") from None
+        try:
+            return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or ",", value))
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            raise DataError(f"{where}: {name!r} is a string, and not JSON ({error}).") from None
 
 
-def _message(turn: dict[str, Any], where: str, limit: int) -> Message:
-    given = {folded(key): value for key, value in turn.items()}
-    if "role" not in given:
-        given = {_KEYS.get(key, key): value for key, value in given.items()}
-    if not isinstance(role := given.get("role"), str) or not {"content", "tool_calls"} & set(given):
-        shown = ", ".join(map(repr, turn)) or "no keys"
-        raise DataError(f"{where} needs a role and a content. It has {shown}.")
-    content = given.get("content")
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    # A table gives every message the keys that any has, with nulls.
-    return {key: value for key, value in given.items() if value is not None} | {
-        "role": _ROLES.get(folded(role), folded(role)),
-        "content": string_of(content, "content", where, limit),
-    }
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object of a column the keys that any has, with nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from megaplug.data.decoding import READ_ERRORS, parts
+from megaplug.data.decoding import parts
 from megaplug.data.tables import DELIMITERS, MOST_TITLE_LINES
 from megaplug.errors import DataError
 
@@ -17,12 +17,7 @@ Array = NDArray[np.float64]
 
 def read_columns(path: Path, names: Sequence[str]) -> Array:
     """(rows, names)"""
-    try:
-        with path.open("rb") as file:
-            lines = "".join(parts(file, path)).split("\n")
-    except READ_ERRORS as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DataError(f"cannot read {path}: {reason}.") from None
+    lines = "".join(parts(path)).split("\n")
     place, delimiter, header = _header(lines, names, path)
     rows = []
     for number, line in enumerate(lines[place + 1 :], start=place + 2):

@@ -1,9 +1,10 @@
 """The decode loop. Its state lives on the device, so that one CUDA graph is a whole step."""
 
 import functools
+import itertools
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -33,13 +34,15 @@ def decode(
     stepper: Stepper,
     prompts: list[list[int]],
     uniforms: Tensor,
-    end: int | None,
+    stops: Sequence[int],
     compile: bool,
     watch: Callable[[int], None] | None = None,
+    warm_up: bool = False,
 ) -> list[list[int]]:
-    """Each prompt's new tokens, before its first `end`. `uniforms` is (most new tokens, batch).
+    """Each prompt's new tokens, before any of `stops`. `uniforms` is (most new tokens, batch).
 
-    Between steps, `watch` is told how many are done or queued.
+    Between steps, `watch` is told how many are done or queued. With `warm_up` it takes only the
+    first few steps, which compile all that the same call will need.
     """
     attention = model.config._attn_implementation
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
@@ -51,7 +54,7 @@ def decode(
         stack.enter_context(backends.using(model, backends.DECODING if replaces else None))
         if on_gpu:
             stack.enter_context(_side_stream(model.device))
-        state = _State(model, stepper, prompts, uniforms, -1 if end is None else end, static)
+        state = _State(model, stepper, prompts, uniforms, stops, static)
         state.step()
         if static and len(state.cache.layers) != state.layers:
             raise UnsupportedModelError(
@@ -63,10 +66,10 @@ def decode(
             stack.enter_context(_compiled_blocks(model, state.cache))
 
         step, look_every, waits = state.step, 1, False
-        for done in range(1, len(uniforms)):
+        for done in range(1, len(uniforms))[: EAGER_STEPS + 1 if warm_up else None]:
             if watch is not None:
                 watch(done)
-            if end is not None and done % look_every == 0 and state.ended.all():
+            if stops and done % look_every == 0 and state.ended.all():
                 break
             if on_gpu and done == EAGER_STEPS:
                 waits = _waits_for_device(step)
@@ -78,7 +81,7 @@ def decode(
                     log.info("Generating without a CUDA graph: this model's step cannot be one.")
             step()
         rows: list[list[int]] = state.written[: int(state.count)].T.tolist()
-    return [row[: row.index(end)] if end in row else row for row in rows]
+    return [[*itertools.takewhile(lambda token: token not in stops, row)] for row in rows]
 
 
 def _ways_for_new_tokens(
@@ -106,10 +109,10 @@ class _State:
         stepper: Stepper,
         prompts: list[list[int]],
         uniforms: Tensor,
-        end: int,
+        stops: Sequence[int],
         static: bool,
     ) -> None:
-        self._stepper, self._end, self._cache_name = stepper, end, cache_argument(model)
+        self._stepper, self._cache_name = stepper, cache_argument(model)
         self._length = longest = max(map(len, prompts))
         room = -(-(longest + len(uniforms)) // CACHE_STEP) * CACHE_STEP
         padded = [[0] * (longest - len(prompt)) + prompt for prompt in prompts]
@@ -126,7 +129,7 @@ class _State:
         self.written = torch.zeros_like(self._uniforms, dtype=torch.int64)
         self.count = self._tokens.new_zeros(1)
         self.ended = self._tokens.new_zeros(len(prompts), dtype=torch.bool)
-        self._prompted = False
+        self._stops, self._prompted = self._tokens.new_tensor(stops), False
 
     def step(self) -> None:
         """Draws one token a row. After the prompts, it changes its tensors only in place."""
@@ -148,7 +151,7 @@ class _State:
         self._tokens.copy_(drawn[:, None])
         self._positions += 1
         self.count += 1
-        self.ended |= drawn == self._end
+        self.ended |= (drawn[:, None] == self._stops).any(dim=1)
 
 
 @contextmanager

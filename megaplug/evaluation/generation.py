@@ -1,6 +1,6 @@
 """Generates text, drawing each token through the fused sampler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from megaplug.config import GenerateConfig
 from megaplug.data.rows import encode_opening
+from megaplug.data.stops import stop_ids
+from megaplug.data.templates import Template
 from megaplug.errors import ConfigError, UnsupportedModelError
 from megaplug.evaluation.decoding import Stepper, decode
 from megaplug.kernels import sampler
@@ -16,17 +18,9 @@ from megaplug.models.head import find_head, find_rule, run_to_head
 from megaplug.models.modes import evaluating
 
 
-def encode_prompts(config: GenerateConfig, tokenizer: Any, context: int | None) -> list[list[int]]:
-    """The prompts' tokens, checked to leave room for the new ones in the model's context."""
+def encode_prompts(config: GenerateConfig, tokenizer: Any) -> list[list[int]]:
     encode = _encode_turn if config.chat else encode_opening
-    prompts = [encode(tokenizer, prompt) for prompt in config.prompts]
-    longest = max(map(len, prompts), default=0)
-    if prompts and context is not None and longest + config.max_new_tokens > context:
-        raise ConfigError(
-            f"generate.max_new_tokens cannot be {config.max_new_tokens}: the longest prompt has "
-            f"{longest} tokens, and the model's context is {context}."
-        )
-    return prompts
+    return [encode(tokenizer, prompt) for prompt in config.prompts]
 
 
 def _encode_turn(tokenizer: Any, prompt: str) -> list[int]:
@@ -35,22 +29,22 @@ def _encode_turn(tokenizer: Any, prompt: str) -> list[int]:
             "generate.chat cannot be true: the tokenizer has no chat template. Use an instruct "
             "model, or its tokenizer through model.tokenizer_name_or_path."
         )
-    turn = [{"role": "user", "content": prompt}]
-    text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    text = Template(tokenizer).render([{"role": "user", "content": prompt}], None, prompt=True)
     ids: list[int] = tokenizer(text, add_special_tokens=False)["input_ids"]
     return ids
 
 
 def generate(model: Any, tokenizer: Any, config: GenerateConfig, seed: int) -> list[str]:
-    """A continuation of each prompt, up to the end-of-text token."""
+    """A continuation of each prompt, up to where the model stops."""
     return texts_of(generate_tokens(model, tokenizer, config, seed), tokenizer)
 
 
 def generate_tokens(
-    model: Any, tokenizer: Any, config: GenerateConfig, seed: int
+    model: Any, tokenizer: Any, config: GenerateConfig, seed: int, warm_up: bool = False
 ) -> list[list[int]]:
-    prompts = encode_prompts(config, tokenizer, None)
-    return continue_tokens(model, prompts, config, seed, len(tokenizer), tokenizer.eos_token_id)
+    prompts = encode_prompts(config, tokenizer)
+    stops = stop_ids(tokenizer, model.generation_config.eos_token_id)
+    return continue_tokens(model, prompts, config, seed, len(tokenizer), stops, warm_up=warm_up)
 
 
 def texts_of(written: list[list[int]], tokenizer: Any) -> list[str]:
@@ -63,10 +57,11 @@ def continue_tokens(
     config: GenerateConfig,
     seed: int,
     known_tokens: int,
-    end: int | None,
+    stops: Sequence[int],
     watch: Callable[[int], None] | None = None,
+    warm_up: bool = False,
 ) -> list[list[int]]:
-    """The tokens that follow each prompt, before `end`. Ids from `known_tokens` on are padding."""
+    """The tokens that follow each prompt, as in `decode`. Ids from `known_tokens` are padding."""
     if not prompts:
         return []
     uniforms = torch.rand(
@@ -74,7 +69,7 @@ def continue_tokens(
     )
     with evaluating(model):
         stepper = _stepper(model, config, known_tokens)
-        return decode(model, stepper, prompts, uniforms, end, config.compile, watch)
+        return decode(model, stepper, prompts, uniforms, stops, config.compile, watch, warm_up)
 
 
 def _stepper(model: Any, config: GenerateConfig, known_tokens: int) -> Stepper:

@@ -65,7 +65,7 @@ def decode_speed(
             began.append(_now_s(model))
 
     vocab = model.get_input_embeddings().num_embeddings
-    written = continue_tokens(model, prompts, config, seed, vocab, None, watch)
+    written = continue_tokens(model, prompts, config, seed, vocab, (), watch)
     tokens = len(prompts) * (config.max_new_tokens - UNTIMED_STEPS)
     return tokens / (_now_s(model) - began[0]), written
 

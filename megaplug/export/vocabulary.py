@@ -7,6 +7,7 @@ from typing import Any
 
 import gguf
 
+from megaplug.data.stops import stop_ids
 from megaplug.data.tokenizer import K2_PATTERN
 from megaplug.errors import ExportError
 
@@ -23,6 +24,8 @@ _PRE_TOKENIZERS = {
     ((_LLAMA3_PATTERN.replace("{1,3}", ""), "bytes"), False): "qwen2",
     ((K2_PATTERN, "bytes"), False): "k2-horizon",
 }
+# Beside the end-of-text token, llama.cpp stops at those of these roles. A file has no plain list.
+_ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # A pattern may hold these as they are, where K2_PATTERN spells them out.
 _JOINERS = str.maketrans({"\u200c": r"\u200C", "\u200d": r"\u200D"})
 
@@ -38,13 +41,14 @@ class Vocabulary:
     adds_bos: bool
     chat_templates: dict[str, str]  # by name; an empty one is not written
     gaps: list[str]  # where llama.cpp will give other tokens
+    stops: list[int]
     other_ids: dict[str, int]  # by GGUF's name for their role
 
     @classmethod
-    def of(cls, tokenizer: Any, rows: int, stop_ids: Sequence[int] = ()) -> "Vocabulary":
+    def of(cls, tokenizer: Any, rows: int, declared: Sequence[int] = ()) -> "Vocabulary":
         """`rows` is the embedding's. Those that the tokenizer does not use become unused tokens.
 
-        Generation ends at `stop_ids`, as it does at the tokenizer's end-of-text token.
+        Generation ends where training teaches it to, and at the model's `declared` tokens.
         """
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ExportError("its tokenizer has no tokenizer.json form")
@@ -61,9 +65,9 @@ class Vocabulary:
                 raise ExportError(f"its token {text!r} has no row in the embedding")
             tokens[index], kinds[index] = text, kind
         bos_id, template = tokenizer.bos_token_id, tokenizer.chat_template
-        stops = [index for index in stop_ids if index != tokenizer.eos_token_id and index < rows]
+        stops = [index for index in stop_ids(tokenizer, declared) if index < rows]
         ids = {"unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
-        ids |= zip(("eot", "eom"), stops, strict=False)  # llama.cpp has these two further ends
+        ids |= zip(_ENDING_ROLES, (i for i in stops if i != tokenizer.eos_token_id), strict=False)
         return cls(
             pre=pre,
             tokens=tokens,
@@ -74,6 +78,7 @@ class Vocabulary:
             adds_bos=tokenizer("a")["input_ids"][0] == bos_id,
             chat_templates=template if isinstance(template, dict) else {"default": template or ""},
             gaps=_gaps(tokenizer, spec),
+            stops=stops,
             other_ids={role: index for role, index in ids.items() if index is not None},
         )
 

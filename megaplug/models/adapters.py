@@ -1,10 +1,11 @@
 """LoRA adapters, which peft makes: where they go, and how they merge into the weights."""
 
+import copy
 import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from megaplug.config import LoraConfig
 from megaplug.errors import ConfigError, UnsupportedModelError, import_extra
 from megaplug.models.routers import find_routers
 from megaplug.models.structure import find_blocks
+from megaplug.models.token_rows import FROZEN, ROWS, token_rows_of
 
 _BASE = ".base_layer."
+_PEFT_ROWS = "token_adapter.trainable_tokens_delta"  # they are the rows, not a difference
 _FACTOR = re.compile(r"(?P<layer>.*\.lora_[AB])\.(?P<adapter>[^.]+)\.weight")
 
 
@@ -97,7 +100,8 @@ class Merger:
     """
 
     layers: dict[str, Any]
-    factors: dict[str, Tensor]
+    token_ids: dict[str, Tensor]  # by layer, those of the rows that were trained
+    factors: dict[str, Tensor] = field(default_factory=dict)  # and those rows, by peft's names
 
     @classmethod
     def of(cls, model: Any) -> "Merger":
@@ -113,7 +117,8 @@ class Merger:
                 raise _unmergeable(name)
         if others := [name for name in model.state_dict() if ".original_module." in name]:
             raise _unmergeable(others[0])
-        return cls(layers if has_adapters(model) else {}, {})
+        token_ids = {name: rows.ids.cpu() for name, rows in token_rows_of(model).items()}
+        return cls(layers if has_adapters(model) else {}, token_ids)
 
     def __call__(self, part: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self.layers:
@@ -130,6 +135,10 @@ class Merger:
                 change = up.float() @ down.float() * layer.scaling[adapter]
                 total = total + (change.T if layer.fan_in_fan_out else change)
             part[key] = total.to(weight.dtype)
+        for name, ids in self.token_ids.items():
+            if (weight := part.pop(name + FROZEN, None)) is not None:
+                rows = self.factors[f"{name}.{_PEFT_ROWS}"] = part.pop(name + ROWS)
+                part[f"{name}.weight"] = weight.index_copy(0, ids, rows.to(weight.dtype))
         merged = {name.replace(_BASE, "."): tensor for name, tensor in part.items()}
         part.clear()  # its maker may still hold it
         return merged
@@ -138,9 +147,12 @@ class Merger:
         """As peft would, if there is just one, and it is nothing but factors."""
         config, *others = configs.values()
         if not others and config.bias == "none":
+            if self.token_ids:
+                config = copy.copy(config)
+                config.trainable_token_indices = {n: i.tolist() for n, i in self.token_ids.items()}
             config.save_pretrained(folder)
             named = {
-                _FACTOR.sub(r"base_model.model.\g<layer>.weight", name): factor
+                "base_model.model." + _FACTOR.sub(r"\g<layer>.weight", name): factor
                 for name, factor in self.factors.items()
             }
             save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})

@@ -37,6 +37,8 @@ def _quality(summary: Mapping[str, Any]) -> Iterator[Line]:
     if (after := summary.get("eval/perplexity")) is not None:
         name = "perplexity" if before is None else "perplexity after"
         yield name, f"{after:.2f} on {summary['eval/tokens']:,} held-out tokens"
+    if (overlap := summary.get("eval/overlap")) is not None:
+        yield "overlap", f"{overlap:.1%} of the scored tokens are in the training text too"
     if (exported := summary.get("export/perplexity")) is not None:
         folded = " with its gates folded in, skipping nothing" if summary["export/folded"] else ""
         if layers := summary.get("export/pruned_layers"):

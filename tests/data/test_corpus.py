@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from megaplug import ranks
 from megaplug.config import DataConfig
+from megaplug.data import splits
 from megaplug.data.batches import micro_batches, shuffled_steps
-from megaplug.data.corpus import build_corpus
+from megaplug.data.corpus import build_corpus, held_out_rows, scorable
 from megaplug.errors import DataError
 from tests import tiny
 
@@ -61,12 +62,36 @@ def test_of_one_long_document_the_end_is_held_out(tmp_path, tokenizer):
     assert len(corpus.held_out) / len(corpus.train) == pytest.approx(0.05, abs=0.01)
 
 
-def test_given_eval_text_leaves_all_of_train_and_overlap_warns(tmp_path, tokenizer, caplog):
-    train = write_jsonl(tmp_path / "train.jsonl", ["one", "two"])
-    held_out = write_jsonl(tmp_path / "eval.jsonl", ["two", "three"])
-    corpus = build_corpus(DataConfig(train, held_out), tokenizer)
-    assert texts([*corpus.train, *corpus.held_out], tokenizer) == ["one", "two", "two", "three"]
-    assert "held-out tokens are in rows that the training text has too" in caplog.text
+def test_eval_files_inside_the_training_folder_are_not_trained_on(tmp_path, tokenizer):
+    write_jsonl(tmp_path / "train.jsonl", ["one", "two"])
+    write_jsonl(tmp_path / "valid.jsonl", ["three"])
+    for train in (tmp_path, tmp_path / "*.jsonl"):
+        corpus = build_corpus(DataConfig(str(train), f"{tmp_path}/./valid.jsonl"), tokenizer)
+        assert texts(corpus.train, tokenizer) == ["one", "two"]
+        assert texts(corpus.held_out, tokenizer) == ["three"]
+    with pytest.raises(DataError, match="none is left to train on"):
+        build_corpus(DataConfig(str(tmp_path), str(tmp_path)), tokenizer)
+
+
+@pytest.mark.parametrize("documents", [1, 100], ids=["the end is held out", "documents are"])
+def test_what_a_model_was_trained_on_is_not_scored_later(tmp_path, tokenizer, documents):
+    size = len(text := tiny.address()) // documents
+    path = write_jsonl(tmp_path / "a.jsonl", [text[n * size :][:size] for n in range(documents)])
+    run = build_corpus(DataConfig(path, seq_len=64), tokenizer)
+    (file := tmp_path / splits.FILE).write_bytes(splits.write_splits([run.split]))
+    earlier = splits.read_splits(file)
+    for keys in ({"held_out_share": 0.5}, {"eval": path}):
+        rows = held_out_rows(DataConfig(path, seq_len=64, **keys), tokenizer, earlier=earlier)
+        assert rows.digest() == run.held_out.digest()
+    shorter = held_out_rows(DataConfig(path, path, seq_len=20), tokenizer, earlier=earlier)
+    assert shorter.table["start"].min() >= run.held_out.table["start"].min()
+    assert not set(shorter.table["document"]) - set(run.held_out.table["document"])
+
+    other = DataConfig(eval=write_jsonl(tmp_path / "b.jsonl", ["new", "text"]))
+    assert len(held_out_rows(other, tokenizer, earlier=earlier)) == 2
+    everything = build_corpus(DataConfig(path, held_out_share=0), tokenizer).split
+    with pytest.raises(DataError, match="was trained on all of"):
+        held_out_rows(DataConfig(path), tokenizer, earlier=[everything])
 
 
 def test_a_share_of_zero_holds_nothing_out(tmp_path, tokenizer):
@@ -74,7 +99,7 @@ def test_a_share_of_zero_holds_nothing_out(tmp_path, tokenizer):
     corpus = build_corpus(config, tokenizer)
     assert texts(corpus.train, tokenizer) == ["Hi"]
     with pytest.raises(DataError, match="No text is held out"):
-        corpus.scorable()
+        scorable(corpus.held_out, config)
 
 
 def test_too_little_text_is_refused(tmp_path, tokenizer):

@@ -9,7 +9,7 @@ from collections import Counter
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megaplug.config import DataConfig
@@ -21,6 +21,7 @@ from megaplug.errors import DataError
 
 DOCUMENTS = ["Café\nau lait", "line\u2028separator", "[bold]x[/bold] ${y}"]
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 WAYS_OF_SAVING = {
     "clean": str.encode,
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
@@ -28,7 +29,6 @@ WAYS_OF_SAVING = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "UTF-16 without a mark": lambda text: text.encode("utf-16-le"),
     "UTF-32": lambda text: text.encode("utf-32"),
     "no last newline": lambda text: text.rstrip("\n").encode(),
     "blank lines around": lambda text: f"\n{text}\n\n".encode(),
@@ -39,7 +39,7 @@ WAYS_OF_SAVING = {
 }
 
 
-def read(path, field="text", key="data.train", **keys):
+def read(path, field=None, key="data.train", **keys):
     source = find_source(str(path), key, Fields(DataConfig(text_field=field, **keys)))
     return ["".join(one.parts) for one in source.documents(Counter(), lambda _: None) if one]
 
@@ -62,12 +62,76 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, way):
     assert read(tmp_path) == [*DOCUMENTS, "Café\n\nau lait", *DOCUMENTS, *DOCUMENTS]
 
 
+@pytest.mark.parametrize("before", ["", "plain ASCII\n" * 30_000], ids=["early", "late"])
+def test_windows_1252_gives_the_same_text(tmp_path, before):
+    texts = [f"{before}The café\u2019s \u201cmenu\u201d costs 5 €", "Größe ändern, s'il vous plaît"]
+    (tmp_path / "a.csv").write_bytes(table(texts).encode("cp1252"))
+    (tmp_path / "b.txt").write_bytes(texts[0].encode("cp1252"))
+    assert read(tmp_path) == [*texts, texts[0]]
+
+
+@settings(max_examples=100)
+@given(
+    text=st.text("ab é\u2019≤✅어П日\x1b\u200b\U0001f600", min_size=1, max_size=40).filter(
+        str.strip
+    ),
+    times=st.sampled_from([1, 1, 2000]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+)
+def test_unicode_is_never_taken_for_another_encoding(tmp_path_factory, text, times, encoding):
+    (path := tmp_path_factory.mktemp("unicode") / "a.txt").write_text(text * times, encoding)
+    assert read(path) == [text * times]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", '["a", "12", "b c"]'),
+        ("a.json", '[{"id": 18446744073709551615, "text": "a"}, {"text": 12}, {"text": "b c"}]'),
+        ("a.jsonl", '[\n {"text": "a"},\n {"text": "12"},\n {"text": "b c"}\n]'),
+        ("a.jsonl", '[{"text": "a"}, {"text": "12"}]\n[{"text": "b c"}]'),
+        ("a.jsonl", '"a"\n{"text": 12}\n"b c"'),
+        *((name, '{"text": "a"}\n{"text": 12}\n{"text": "b c"}') for name in ("a", "a.jsonl.txt")),
+        ("a.csv", 'id,text\n1, "a"\n2,12\n3,  "b c"'),
+        ("a.csv", 'id, text\n1, a\n2, 12\n3, "b c"'),
+    ],
+)
+def test_records_are_read_as_they_were_meant(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert read(tmp_path / name) == read(tmp_path) == ["a", "12", "b c"]
+
+
+def test_a_text_may_begin_with_a_brace_and_a_cell_with_a_space(tmp_path):
+    (tmp_path / "a.txt").write_text(prose := '{"name": "Ann"} is an object.')
+    (tmp_path / "b.csv").write_text(table([" a", ' "b"']))
+    assert read(tmp_path) == [prose, " a", ' "b"']
+
+
+def test_a_tsv_is_quoted_as_a_whole_or_not_at_all(tmp_path):
+    texts = ['"Peace" is near', '"Yes"', 'a 5" nail']
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    (tmp_path / "b.tsv").write_text(table([*texts, "two\nlines"], "\t"))
+    assert read(tmp_path) == [*texts, *texts, "two\nlines"]
+
+
+@pytest.mark.parametrize("beside", ["a.jsonl", "a.txt"])
+@pytest.mark.parametrize(
+    ("bad", "message"), [('{"txt": "b"}', "no field"), ('{"text": b}', "not JSON")]
+)
+def test_a_bad_first_record_is_refused_as_a_second_is(tmp_path, beside, bad, message):
+    (tmp_path / beside).write_text(JSONL if beside == "a.jsonl" else "a")
+    for number, content in enumerate([f'[{bad}, {{"text": "c"}}]', f'[{{"text": "c"}}, {bad}]']):
+        (tmp_path / "b.json").write_text(content)
+        with pytest.raises(DataError, match=f"b.json, record {number + 1}: {message}"):
+            read(tmp_path)
+
+
 @given(
     texts=st.lists(st.text('a é,;"\n\\[]{}😀', max_size=30).filter(str.strip), min_size=1),
-    part_bytes=st.integers(4, 40),
+    part_chars=st.integers(4, 40),
     delimiter=st.sampled_from(",;\t|"),
 )
-def test_no_format_depends_on_where_a_part_ends(tmp_path_factory, texts, part_bytes, delimiter):
+def test_no_format_depends_on_where_a_part_ends(tmp_path_factory, texts, part_chars, delimiter):
     folder, records = tmp_path_factory.mktemp("parts"), [{"n": 1e3, "text": t} for t in texts]
     contents = {
         "a.csv": table(texts, delimiter),
@@ -79,7 +143,7 @@ def test_no_format_depends_on_where_a_part_ends(tmp_path_factory, texts, part_by
         "g.txt": "\n\n".join(texts),
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "PART_BYTES", part_bytes)
+        patch.setattr(decoding, "PART_CHARS", part_chars)
         for name, content in contents.items():
             (folder / name).write_bytes(content.replace("\n", "\r\n").encode())
             assert read(folder / name) == (texts if name != "g.txt" else [content.strip("\n")]), (
@@ -107,9 +171,11 @@ def test_records_are_read_without_the_card_beside_them(tmp_path, caplog):
     columns = pyarrow.table({"Text": [*DOCUMENTS, None], "n": range(4)})
     pyarrow.parquet.write_table(columns, tmp_path / "a.parquet", row_group_size=2)
     (tmp_path / "README.md").write_text("A dataset")
+    (tmp_path / "LICENSE.txt").write_text("Permission is granted")
+    (tmp_path / "dataset_infos.json").write_text('{"default": {"license": "mit"}}')
     (tmp_path / "b.jsonl").write_text(JSONL)
     assert read(tmp_path) == 2 * DOCUMENTS
-    assert "Left out 1 files" in caplog.text
+    assert "Left out 3 files" in caplog.text
 
 
 def test_a_dataset_is_read_from_its_folder_or_by_its_hub_name(tmp_path, monkeypatch):
@@ -142,7 +208,7 @@ def test_the_text_field_is_found_in_any_case_or_by_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("field", "keys"), [("bdy", {}), ("text", {"completion_field": "anwser"})], ids=["text", "pair"]
+    ("field", "keys"), [("bdy", {}), (None, {"completion_field": "anwser"})], ids=["text", "pair"]
 )
 def test_a_mistyped_field_does_not_fall_back_on_another(tmp_path, field, keys):
     record = dict.fromkeys(["body", "text", "prompt", "completion", "answer"], "a")
@@ -155,9 +221,6 @@ def test_a_fault_beside_texts_matters_only_in_a_table_of_texts(tmp_path):
     (tmp_path / "a.txt").write_text("a")
     (tmp_path / "index.csv").write_bytes(b"file,author\na.txt,Ren\xe9e\n")
     assert read(tmp_path) == ["a"]
-    (tmp_path / "more.csv").write_bytes(b"text\nb\ncaf\xe9\n")
-    with pytest.raises(DataError, match=r"more\.csv, line 3: not valid UTF-8"):
-        read(tmp_path)
     (tmp_path / "more.csv").write_bytes(b"id,text\n1,b, c\n")
     with pytest.raises(DataError, match=r"more\.csv, line 2: 3 cells"):
         read(tmp_path)
@@ -175,8 +238,7 @@ def test_folders_and_globs_count_what_they_leave_out(tmp_path, caplog, tokenizer
     }.items():
         (folder / name).write_text(text)
     assert read(folder) == ["a", "b"]
-    assert "Left out 1 files" in caplog.text
-    assert "e.json, line 1: no field 'text'" in caplog.text
+    assert "Left out 2 files" in caplog.text
     for _ in ("tokenised", "cached"):
         caplog.clear()
         build_corpus(DataConfig(str(folder)), tokenizer)
@@ -189,22 +251,28 @@ def test_folders_and_globs_count_what_they_leave_out(tmp_path, caplog, tokenizer
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "a.jsonl, line 3: not JSON"),
         ("a.jsonl", b'{"body": "a"}', "line 1: no field 'text', .* It has 'body'"),
-        ("a.jsonl", b'{"text": 12}', "must be a string, not 12"),
-        ("a.jsonl", b'["a"]', "expected an object"),
+        ("a.jsonl", b'{"text": [12]}', r"must be a string, not \[12\]"),
+        ("a.jsonl", b"12", "expected an object"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
-        ("a.txt", b"a\ncaf\xe9", "a.txt, line 2: not valid UTF-8"),
-        ("a.txt", b"a\n" * 200_000 + b"\xe9", "line 200001: not valid UTF-8"),
+        ("a.txt", "é\n".encode() * 200_000 + b"\xe9", "line 200001: not UTF-8"),
+        ("a.txt", "Привет, мир".encode("cp1251"), "not text in Unicode or Windows-1252"),
+        ("a.txt", "日本語のテキストです".encode("shift_jis"), "not text in Unicode"),
+        ("a.txt", "no mark".encode("utf-16-le"), "line 1: NUL bytes"),
+        *((name, LFS_POINTER, "a Git LFS pointer") for name in ("a", "a.txt", "a.parquet")),
+        ("a.tsv", b'id\ttext\n1\t"\n2\tb\n3\t"\n', "ambiguous: it has 3 rows .* and 1"),
+        ("a.tsv", b'text\n"\nb\n"\n', "ambiguous: it has 3 rows .* and 1"),
+        ("data", b'{"body": "a"}', "no field 'text'"),
         ("a.txt", b"abc\n\0\0\0\0", "line 2: NUL bytes"),
         ("a.txt", b"\n", "holds no text"),
         ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "cannot read"),
         ("a.txt.zst", WAYS_OF_SAVING["zstd"](JSONL * 9)[:-9], "cannot read"),
         ("a.xlsx", b"PK", r"a \.xlsx file. Allowed"),
-        ("a.jsonl", b"[" * 9999, "line 1: not JSON"),
+        ("a.jsonl", b'{"a":' * 9999, "line 1: not JSON"),
         ("a.jsonl", b'{"Text": "a", "TEXT": "b"}', "could each be 'text'"),
         ("a.jsonl", b'{"messages": [{"from": "human"}]}', "message 1 needs a role"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "message 1 needs a role"),
-        ("a.json", b'[{"text": "a"},\n{"text": "b"}\n{"text": "c"}]', "line 3: not JSON"),
-        ("a.json", b'[{"text": "a"},\n', "line 2: not JSON"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"}\n{"text": "c"}]', "record 3: not JSON"),
+        ("a.json", b'[{"text": "a"},\n', "record 2: not JSON"),
         ("a.csv", b"id,text\n1,a\n2,b, c\n", "line 3: 3 cells, but the header has 2"),
         ("a.csv", b"text,id\na\nb,1\n", "line 2: 1 cells"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: a quoted cell is not closed"),
@@ -216,7 +284,7 @@ def test_folders_and_globs_count_what_they_leave_out(tmp_path, caplog, tokenizer
         ("a.csv", b"", "holds no text"),
         ("a.parquet", b"PAR1 and no more", "cannot read .* as Parquet"),
         ("a.jsonl", b'{"text": "a"}\n' + b"x" * 500_001, "line 2: the record has over 500,000"),
-        ("a.json", b'[\n{"text": "' + b"x" * 900_000, "line 2: the record has over"),
+        ("a.json", b'[\n{"text": "' + b"x" * 900_000, "record 1: the record has over"),
         ("a.csv", b'text\n"' + b"x\n" * 300_000 + b'"', "line 2: the record has over"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,67 +1,16 @@
-import copy
-import json
 import pickle
 
+import numpy as np
 import pytest
-import torch
 from tokenizers import Tokenizer, models, normalizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from megaplug.config import DataConfig
-from megaplug.data import corpus, tokenising
-from megaplug.data.batches import micro_batches
-from megaplug.data.corpus import build_corpus
+from megaplug.data import cache, corpus, tokenising
 from megaplug.data.documents import Text
+from megaplug.data.rows import encode_opening
 from megaplug.errors import DataError
-from megaplug.losses.normalisation import targets_of
 from tests import tiny
-
-TURNS = [
-    {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": "Yes or no?"},
-    {"role": "Assistant", "content": "no"},
-    {"role": "user", "content": "no"},
-    {"role": "assistant", "content": "<think>Hm.</think>Yes"},
-]
-EACH = "{% for m in messages %}TURN{% endfor %}"
-CHAT_ML = EACH.replace("TURN", "<s>{{ m.role }}\n{{ m.content }}</s>\n")
-# By name: a template, and what is learned from TURNS.
-TEMPLATES = {
-    "ChatML": (CHAT_ML, "no</s><think>Hm.</think>Yes</s>"),
-    "that rewrites the last turn": (
-        CHAT_ML.replace(
-            "{{ m.content }}",
-            "{% if loop.last %}"
-            "[{{ m.content.split('</think>')[0][7:] if '</think>' in m.content }}]"
-            "{% endif %}{{ m.content.split('</think>')[-1] }}",
-        ),
-        "no</s>Hm.]Yes</s>",
-    ),
-    "without special tokens": (
-        EACH.replace("TURN", "{{ m.role }}:\n{{ m.content }}\n\n"),
-        f"no<think>Hm.</think>Yes{tiny.END}",
-    ),
-}
-
-
-def rows_of(tmp_path, tokenizer, records, **keys):
-    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
-    return build_corpus(DataConfig(str(path), held_out_share=0, **keys), tokenizer).train
-
-
-def read_and_learned(rows, tokenizer):
-    (batch,) = micro_batches(rows, len(rows), torch.device("cpu"))
-    targets = targets_of(batch)
-    assert batch["counted_labels"] == (targets >= 0).sum() == rows.targets
-    read = batch["input_ids"][batch["attention_mask"].bool()]
-    return tokenizer.decode(read), tokenizer.decode(targets[targets >= 0])
-
-
-def chatting(tokenizer, template=CHAT_ML):
-    tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.add_tokens(["<s>", "</s>"], special_tokens=True)
-    tokenizer.chat_template = template
-    return tokenizer
+from tests.data.templates import chatting, read_and_learned, rows_of, sequences_of
 
 
 def like_llama_2():
@@ -72,6 +21,7 @@ def like_llama_2():
     )
     words = tiny.address().split(" ")
     backend.train_from_iterator(words, trainers.BpeTrainer(vocab_size=400, show_progress=False))
+    backend.add_tokens(["\n"])
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=tiny.END)
 
 
@@ -82,104 +32,58 @@ def test_a_long_text_is_cut_where_that_changes_no_token(monkeypatch, kind, space
     monkeypatch.setattr(tokenising, "BATCH_CHARS", 1000)
     tokenizer = like_llama_2() if kind == "llama-2" else tiny.tokenizer(kind)
     text = tiny.address().replace(" ", space)
-    runs = list(tokenising.tokenised([Text([text[:999], text[999:]])], tokenizer))
+    runs = list(
+        tokenising.tokenised([Text([text[:999], text[999:]])], tokenizer, 9, tokenising.Counts())
+    )
     assert len(runs) > 9
     ids = [token for run, _ in runs for token in run]
     assert ids == [*tokenizer.encode(text), tokenizer.eos_token_id]
 
 
-@pytest.mark.parametrize("splitting", ["smollm", "llama-bpe"])
-def test_only_the_completion_is_learned(tmp_path, splitting):
-    tokenizer = tiny.tokenizer(splitting)
-    record = {"text": "unused", "Question": "Of the ", "answer": "people"}
+@pytest.mark.parametrize("kind", ["smollm", "llama-bpe", "llama-2"])
+@pytest.mark.parametrize("space", [0, 1])
+def test_a_completion_follows_the_very_tokens_of_its_prompt(tmp_path, kind, space):
+    tokenizer = like_llama_2() if kind == "llama-2" else tiny.tokenizer(kind)
+    prompt, completion = "Of the" + " " * space, " " * (1 - space) + "people"
+    record = {"text": "unused", "Question": prompt, "answer": completion}
     rows = rows_of(
         tmp_path, tokenizer, [record], prompt_field="question", completion_field="answer"
     )
-    read, learned = read_and_learned(rows, tokenizer)
-    assert read == tokenizer.decode(tokenizer.encode("Of the people")) + tiny.END
-    assert learned == f" people{tiny.END}"
+    ((read, learned),) = sequences_of(rows)
+    assert read == tokenizer.encode(prompt)
+    spelled = "".join(tokenizer.convert_ids_to_tokens(learned))
+    assert spelled.replace("_", " ").replace("Ġ", " ") == completion + tiny.END
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_only_the_assistants_turns_are_learned(tmp_path, tokenizer, name):
-    template, expected = TEMPLATES[name]
-    tokenizer = chatting(tokenizer, template)
-    read, learned = read_and_learned(rows_of(tmp_path, tokenizer, [{"messages": TURNS}]), tokenizer)
-    turns = [turn | {"role": turn["role"].lower()} for turn in TURNS]
-    written = tokenizer.apply_chat_template(turns, tokenize=False)
-    assert read.removesuffix(tiny.END).strip() == written.strip()
-    assert learned == expected
+@pytest.mark.parametrize("ending", ["</s>", "</s>\n", tiny.END])
+@pytest.mark.parametrize("paired", [False, True])
+def test_a_text_that_a_template_has_written_gets_no_more_special_tokens(tmp_path, ending, paired):
+    tokenizer = chatting(tiny.tokenizer("llama-bpe"))
+    prompt, reply = f"{tokenizer.bos_token}<s>user\nWell?</s>\n<s>assistant\n", f"Yes{ending}"
+    record = {"prompt": prompt, "completion": reply} if paired else {"text": prompt + reply}
+    read, _ = read_and_learned(rows_of(tmp_path, tokenizer, [record]), tokenizer)
+    assert read == prompt + reply
+    assert tokenizer.decode(encode_opening(tokenizer, prompt)) == prompt
 
 
-def test_a_chat_is_the_same_as_sharegpt_or_a_merged_table_holds_it(tmp_path, tokenizer):
-    tokenizer, speakers = chatting(tokenizer), ["human", "gpt", "human", "model"]
-    turns = [{"from": a, "value": b["content"]} for a, b in zip(speakers, TURNS[1:], strict=True)]
-    records = [
-        {"messages": TURNS},
-        {"System": "Be brief.", "conversations": turns},
-        {"text": None, "messages": TURNS, "prompt": None, "completion": float("nan")},
-    ]
-    first, *others = (row.tolist() for row in rows_of(tmp_path, tokenizer, records))
-    assert others == [first, first]
+def test_a_completion_that_cannot_fit_is_refused_without_being_tokenized(tmp_path, tokenizer):
+    longest = [0]
+    ids = tokenising._ids
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tokenising, "_ids", lambda t, s: longest.extend(map(len, s)) or ids(t, s))
+        with pytest.raises(DataError, match=r"1 of 1 replies do not fit in data\.seq_len"):
+            rows_of(tmp_path, tokenizer, [{"prompt": "Go", "completion": "on " * 1_000_000}])
+    assert max(longest) < 100
 
 
-@pytest.mark.parametrize(
-    ("change", "count"),
-    [
-        ({"weight": 0}, "1 turns of weight 0"),
-        ({"content": None}, "1 empty replies"),
-        ({"role": "narrator"}, "1 turns of an unknown role"),
-    ],
-)
-def test_a_turn_that_is_not_learned_is_counted(tmp_path, tokenizer, caplog, change, count):
-    tokenizer, turns = chatting(tokenizer), [*TURNS[:4], TURNS[4] | change]
-    rows = rows_of(tmp_path, tokenizer, [{"messages": turns}])
-    assert read_and_learned(rows, tokenizer)[1] == "no</s>"
-    assert count in caplog.text
-
-
-def test_a_tool_call_is_learned_if_the_template_writes_it(tmp_path, tokenizer):
-    calls = [{"messages": [TURNS[1], {"role": "assistant", "tool_calls": [{"name": "look"}]}]}]
-    with pytest.raises(DataError, match="message 2 calls a tool"):
-        rows_of(tmp_path, chatting(tokenizer), calls)
-    written = "{% for call in m.tool_calls %}{{ call.name }}(){% endfor %}</s>"
-    tokenizer = chatting(tokenizer, CHAT_ML.replace("</s>", written))
-    assert read_and_learned(rows_of(tmp_path, tokenizer, calls), tokenizer)[1] == "look()</s>"
-
-
-def test_an_input_beside_the_named_prompt_is_counted(tmp_path, tokenizer, caplog):
-    records = [{"instruction": "Add", "input": given, "output": "3"} for given in ("1, 2", "")]
-    rows_of(tmp_path, tokenizer, records, prompt_field="instruction", completion_field="output")
-    assert "left out 1 values of 'input'" in caplog.text
-
-
-def test_a_prompt_of_messages_teaches_none_of_its_turns(tmp_path, tokenizer):
-    tokenizer = chatting(tokenizer)
-    rows = rows_of(tmp_path, tokenizer, [{"prompt": TURNS[:4], "completion": TURNS[4:]}])
-    assert read_and_learned(rows, tokenizer)[1] == "<think>Hm.</think>Yes</s>"
-
-
-def test_what_is_cut_or_teaches_nothing_is_counted(tmp_path, tokenizer, caplog):
-    long = {"prompt": "1" * 20, "completion": "2" * 10}
-    tokenizer = chatting(tokenizer)
-    rows = rows_of(tmp_path, tokenizer, [long, {"messages": TURNS[:2]}], seq_len=9)
-    assert read_and_learned(rows, tokenizer)[1] == "2" * 10 + tiny.END
-    for count in ("1 documents with no token", "2 rows of long", "1 prompts or chats are longer"):
-        assert count in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("template", "turns", "message"),
-    [
-        (None, TURNS, "line 1 is a chat, but the tokenizer has no chat template"),
-        ("{{ raise_exception('No system') }}", TURNS, "line 1: the chat template refuses it: No"),
-        ("{{ messages[-1].content }}", TURNS, "writes message 3 0 times"),
-        (CHAT_ML, TURNS[:2], "no token to learn"),
-    ],
-)
-def test_a_chat_that_cannot_be_learned_is_refused(tmp_path, tokenizer, template, turns, message):
-    with pytest.raises(DataError, match=message):
-        rows_of(tmp_path, chatting(tokenizer, template), [{"messages": turns}])
+def test_tokens_that_older_rules_made_are_not_reused(tmp_path, tokenizer, monkeypatch):
+    records, cache_dir = [{"text": "We the people"}], str(tmp_path / "cache")
+    with monkeypatch.context() as released:
+        released.setattr(cache, "FORMAT_VERSION", 1)
+        released.setattr(corpus, "tokenised", lambda *_: [(np.array([5, 6], np.int32), 7)])
+        assert rows_of(tmp_path, tokenizer, records, cache_dir=cache_dir)[0].tolist() == [5, 6]
+    rows = rows_of(tmp_path, tokenizer, records, cache_dir=cache_dir)
+    assert tokenizer.decode(rows[0]) == f"We the people{tiny.END}"
 
 
 def test_tokens_are_made_once_for_a_content_and_a_tokenizer(tmp_path, tokenizer, monkeypatch):

@@ -32,9 +32,9 @@ def graphs(monkeypatch):
     return made
 
 
-def write(model, count=20, end=None, compile=False):
+def write(model, count=20, stops=(), compile=False):
     config = GenerateConfig([], count, temperature=0, compile=compile)
-    return continue_tokens(model, PROMPTS, config, 0, tiny.VOCAB, end)
+    return continue_tokens(model, PROMPTS, config, 0, tiny.VOCAB, stops)
 
 
 @torch.no_grad()
@@ -69,7 +69,7 @@ def test_a_lone_prompt_runs_on_our_linear_kernel(kind, device, monkeypatch):
     else:
         model.to(device, torch.bfloat16)
     config = GenerateConfig([], 20, temperature=0)
-    written = [continue_tokens(model, [one], config, 0, tiny.VOCAB, None)[0] for one in PROMPTS]
+    written = [continue_tokens(model, [one], config, 0, tiny.VOCAB, ())[0] for one in PROMPTS]
     assert calls
     assert_greedy(model, written, slack=1e-3 if device == "cpu" else 0.3)
 
@@ -107,7 +107,7 @@ def test_decoding_stops_soon_after_every_row_has_ended(device, monkeypatch):
     model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.lm_head.weight))  # all write 0
     states, build = [], decoding._State
     monkeypatch.setattr(decoding, "_State", lambda *a: states.append(build(*a)) or states[0])
-    assert write(model, 200, end=0) == [[], [], []]
+    assert write(model, 200, stops=[7, 0]) == [[], [], []]
     assert states[0].count == 1
 
 
@@ -118,4 +118,4 @@ def test_a_row_ends_before_its_first_end_token(device, count):
     whole = write(model, 40)
     end = whole[1][10]
     expected = [(row[: row.index(end)] if end in row else row)[:count] for row in whole]
-    assert write(model, count, end) == expected
+    assert write(model, count, [end]) == expected

@@ -80,7 +80,7 @@ def test_add_eos_token_closes_documents_once_and_never_a_prompt(path, closing, t
     assert not fields(path).get("tokenizer.ggml.add_eos_token")
     assert next(tokenised([Text(["Once"])], closing))[0].tolist() == [*tokenizer.encode("Once"), 0]
     prompts = ["Once", f"Once{tiny.END}"]
-    encoded = encode_prompts(GenerateConfig(prompts), closing, None)
+    encoded = encode_prompts(GenerateConfig(prompts), closing)
     assert encoded == [tokenizer.encode(prompt) for prompt in prompts]
 
 

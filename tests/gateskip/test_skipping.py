@@ -87,7 +87,7 @@ def test_a_lone_row_is_generated_as_the_masked_model_would(kind, budget):
     if budget == "no gates":
         model = ungated_twin(model)
     config = GenerateConfig([], 16, temperature=0)
-    (row,) = continue_tokens(model, [[5, 6]], config, 0, tiny.VOCAB, None)
+    (row,) = continue_tokens(model, [[5, 6]], config, 0, tiny.VOCAB, ())
     assert model(torch.tensor([[5, 6, *row]])).logits[0, 1:-1].argmax(-1).tolist() == row
     assert not any("forward" in vars(part) for part in model.base_model.modules())
 
@@ -133,7 +133,7 @@ def test_generation_never_reads_the_weights_of_a_branch_that_is_skipped(kind, ba
 
     def write():
         config = GenerateConfig([], 12, temperature=0)
-        return continue_tokens(model, IDS[:batch].tolist(), config, 0, tiny.VOCAB, None)
+        return continue_tokens(model, IDS[:batch].tolist(), config, 0, tiny.VOCAB, ())
 
     def spoil(*_):  # only once the prompt, whose first token skips nothing, has passed
         block = model.model.layers[1]
@@ -171,7 +171,7 @@ def test_compiled_blocks_skip_on_the_device_from_one_graph(way, monkeypatch):
     torch.compiler.reset()
     counters.clear()
     config = GenerateConfig([], 20, temperature=0, compile=True)
-    (row,) = continue_tokens(model, [[5, 6]], config, 0, tiny.VOCAB, None)
+    (row,) = continue_tokens(model, [[5, 6]], config, 0, tiny.VOCAB, ())
     assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
     with gates.masking():
         logits = model(torch.tensor([[5, 6, *row]], device=model.device)).logits[0, 1:-1]
