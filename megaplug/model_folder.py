@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -19,14 +20,20 @@ from megaplug.config import GateSkipConfig, ModelArguments
 from megaplug.errors import ConfigError, ModelError, refuse_newer_format
 from megaplug.gateskip.budgets import nearest_budget
 from megaplug.gateskip.gates import ATTRIBUTE, Gates, gates_of, install_gates
+from megaplug.models import origin
 from megaplug.models.adapters import Merger, base_of
-from megaplug.models.checkpoint import optional_file
+from megaplug.models.files import HubError, optional_file
 from megaplug.models.loading import load_config, load_weights
-from megaplug.models.remote_code import carry_code
+from megaplug.models.origin import Origin
+from megaplug.models.portable_config import make_config_portable
+from megaplug.models.portable_tokenizer import make_tokenizer_portable, save_tokenizer
+from megaplug.models.remote_code import code_files
 from megaplug.models.routers import has_added_biases
 from megaplug.models.saving import Parts, gathered, gathered_parts, save_parts
 from megaplug.models.structure import find_branches, unique_state
 from megaplug.publishing import make_durable, publishing
+
+log = logging.getLogger(__name__)
 
 # Version 2 is version 1 with selection biases that the model's own class lacks. Only a folder that
 # has them says 2, since a reader of version 1 would leave them out. Version 3 is likewise only for
@@ -36,6 +43,8 @@ MANIFEST = "megaplug.json"
 GATE_WEIGHTS = "gateskip.safetensors"
 SETTLED = "settled.safetensors"
 ADAPTER = "adapter"
+_SETTLED_KEYS = ("settled", "settled_sha256")
+_THRESHOLD = f"{ATTRIBUTE}.threshold"  # it moves with the budget, which is no training
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +82,7 @@ def load(
     require_budgets(arguments, [] if budget is None else [budget], "budget")
     model = load_weights(arguments, config, dtype or "auto", attention=None)
     restore_gates(model, arguments)
+    _remember_origin(model, path)
     if budget is not None:
         gates = model.get_submodule(ATTRIBUTE)
         gates.set_budget(budget)
@@ -84,6 +94,8 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
     """Writes a model and its gates to a new folder. Every rank must call it, and rank 0 writes.
 
     LoRA adapters are merged into the weights that are written, and also kept in `adapter/`.
+    A model from `load` brings its folder's tokenizer, unless another is given. It also brings its
+    adapter and its settled constants, unless what they were made for has changed.
     """
     model = base_of(model)
     merger = Merger.of(model)
@@ -115,26 +127,95 @@ def _write(
     gates = gates_of(model)
     version = 3 if gates and gates.config.kind != "scalar" else 2 if has_added_biases(model) else 1
     manifest: dict[str, Any] = {"format_version": version, "gateskip": None}
+    source = origin.origin_of(model)
+    digests: dict[str, bytes | None] = {}  # by each tensor that is saved
+
+    def noted(part: dict[str, Tensor]) -> dict[str, Tensor]:
+        digests.update(
+            origin.digests_of(part) if source and source.digests else dict.fromkeys(part)
+        )
+        return part
+
     with publishing(folder) as draft:
-        save_parts(model, map(merger, parts), draft)
+        save_parts(model, map(noted, map(merger, parts)), draft)
+        origin.write_files(source.code if source else code_files(model.config), draft)
+        make_config_portable(draft, model.config, digests)
         if merger.factors:
             merger.save_adapter(model.peft_config, draft / ADAPTER)
-        carry_code(model.config, draft)
         if tokenizer is not None:
-            tokenizer.save_pretrained(draft)
+            save_tokenizer(tokenizer, draft)
+        elif source is not None:
+            origin.write_files(source.tokenizer, draft)
+            make_tokenizer_portable(draft, generic=not any(draft.glob("tokenization_*.py")))
         if gates is not None:
             save_file(gate_weights, draft / GATE_WEIGHTS)
+            noted({f"{ATTRIBUTE}.{name}": tensor for name, tensor in gate_weights.items()})
+            options = dataclasses.asdict(gates.config)
+            if source is not None and options == source.held_options:
+                options = source.gate_options
             manifest["gateskip"] = {
                 "budget": gates.budget,
                 "branches": gates.names,
-                "config": dataclasses.asdict(gates.config),
+                "config": options,
                 "thresholds": gates.thresholds,
             }
+        if source is not None and source.digests:
+            _carry_what_holds(source, digests, manifest, draft)
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         # safetensors writes for the owner alone, whatever the umask.
         for file in draft.rglob("*.safetensors"):
             shutil.copymode(draft / MANIFEST, file)
         make_durable(*draft.rglob("*"))
+
+
+def _remember_origin(model: Any, path: str) -> None:
+    """A hub model that megaplug did not save is left alone, so that loading fetches no more."""
+    if (manifest := _manifest_of(path)) is None and not os.path.isdir(path):
+        return
+    described = (json.loads(Path(manifest).read_bytes())["gateskip"] if manifest else None) or {}
+    settled = {key: described[key] for key in _SETTLED_KEYS if described.get(key)}
+    adapter, gates = origin.adapter_files(path), gates_of(model)
+    source = Origin(
+        tokenizer=origin.tokenizer_files(path),
+        code=code_files(model.config),
+        adapter=adapter,
+        settled=origin.read_files(path, [SETTLED]) if "settled_sha256" in settled else {},
+        settled_keys=settled,
+        gate_options=described.get("config", {}),
+        held_options=dataclasses.asdict(gates.config) if gates else {},
+        digests=origin.digests_of(unique_state(model)) if adapter or settled else {},
+    )
+    setattr(model, origin.ATTRIBUTE, source)
+
+
+def _carry_what_holds(
+    source: Origin, digests: Mapping[str, Any], manifest: dict[str, Any], draft: Path
+) -> None:
+    """Adds the adapter and the settled constants of a loaded model, if they still describe it."""
+    names = {*digests, *source.digests} - {_THRESHOLD}
+    changed = [name for name in names if digests.get(name) != source.digests.get(name)]
+    if source.adapter and not (draft / ADAPTER).exists():
+        if all(name.startswith(f"{ATTRIBUTE}.") for name in changed):
+            origin.write_files(source.adapter, draft)
+        else:
+            log.info("The weights have changed since loading, so their old adapter is not saved.")
+    if source.settled_keys and changed:
+        log.info("The model has changed since loading, so its settled constants are not saved.")
+    elif source.settled_keys:
+        origin.write_files(source.settled, draft)
+        manifest["gateskip"] |= source.settled_keys
+
+
+def _manifest_of(path: str) -> str | None:
+    try:
+        return optional_file(path, MANIFEST)
+    except HubError:
+        # megaplug has never saved with a transformers before 5, so such a model has no gates.
+        config = optional_file(path, "config.json")
+        saver = json.loads(Path(config).read_bytes()).get("transformers_version") if config else ""
+        if str(saver).startswith(("3.", "4.")):
+            return None
+        raise
 
 
 def add_settled(folder: Path, constants: Constants) -> None:
@@ -154,8 +235,7 @@ def saved_gates(arguments: ModelArguments) -> SavedGates | None:
     if arguments.from_scratch:
         return None
     path = str(arguments.model_name_or_path)
-    manifest_path = optional_file(path, MANIFEST)
-    if manifest_path is None:
+    if (manifest_path := _manifest_of(path)) is None:
         if os.path.exists(os.path.join(path, GATE_WEIGHTS)):
             raise ModelError(f"{path} holds {GATE_WEIGHTS}, but its {MANIFEST} is missing.")
         return None

@@ -14,6 +14,7 @@ from megaplug.gateskip.gates import gates_of
 from megaplug.models import loading
 from megaplug.models.freezing import freeze
 from megaplug.models.hollow import Hollow, hollow_new, hollow_saved
+from megaplug.models.remote_code import code_files
 from megaplug.models.structure import find_blocks
 from megaplug.training.sharding import shard
 
@@ -29,6 +30,7 @@ def assemble(setting: Setting, device: torch.device) -> tuple[Any, Attachment, b
     torch.manual_seed(job.train.seed)
     hollow = _hollow(setting)
     model = hollow.model if hollow else setting.load_model(torch.float32)
+    code_files(model.config)  # fetched now, so that a hub that fails later cannot stop the save
     freeze(model, job.model.freeze)
     if (given := gates_of(model)) is not None:
         given.requires_grad_(True)  # `freeze` is for the backbone

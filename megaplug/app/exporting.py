@@ -27,7 +27,7 @@ from megaplug.gateskip.gates import gates_of
 from megaplug.model_folder import Constants
 from megaplug.models import loading
 from megaplug.models.checkpoint import Checkpoint
-from megaplug.models.routers import add_selection_biases, find_routers, has_added_biases
+from megaplug.models.routers import ADDED_BIAS, add_selection_biases, find_routers, has_added_biases
 from megaplug.reporting.reporter import Reporter
 
 log = logging.getLogger(__name__)
@@ -40,8 +40,16 @@ def export_obstacle(setting: Setting, skeleton: Any) -> str | None:
     """Why the job's model has no GGUF, or None if it has. What the user can mend is an error."""
     config = setting.job.export
     if config.format == "hf":
+        if _gets_added_biases(setting, skeleton):
+            raise ConfigError(
+                f"export.format cannot be 'hf': this {skeleton.config.model_type} model routes by "
+                "selection biases, which transformers would ignore. Allowed: export.format=gguf, "
+                "export.enabled=false, or training without model.loss_cfg.router_bias_update_rate."
+            )
         return None
     if reason := obstacle(skeleton.config, setting.tokenizer):
+        if _gets_added_biases(setting, skeleton):
+            return reason
         return f"{reason}. export.format=hf writes a plain folder instead"
     if config.dtype in K_QUANTS and (reason := runtime.obstacle()):
         raise ConfigError(
@@ -51,6 +59,22 @@ def export_obstacle(setting: Setting, skeleton: Any) -> str | None:
     for gap in Vocabulary.of(setting.tokenizer, skeleton.config.vocab_size).gaps:
         log.warning("%s", gap)
     return None
+
+
+def _gets_added_biases(setting: Setting, skeleton: Any) -> bool:
+    """Whether the exported model will route by biases that its own class has no place for."""
+    arguments, config = setting.job.model, setting.job.export
+    if has_added_biases(skeleton):  # a training job's skeleton is attached as the model will be
+        return True
+    if not find_routers(skeleton) or arguments.from_scratch:
+        return False
+    if config.gates == "prune" and config.heal_steps and arguments.loss_cfg.router_bias_update_rate:
+        healed = loading.build_skeleton(arguments, skeleton.config)
+        add_selection_biases(healed, find_routers(healed))
+        if has_added_biases(healed):
+            return True
+    names = Checkpoint.at(str(arguments.model_name_or_path), skeleton.config).names
+    return any(name.endswith(ADDED_BIAS) for name in names)
 
 
 def export(
@@ -82,8 +106,6 @@ def _export_folder(
     model = setting.load_model(torch.float32, attention="eager")
     reporter.record({"export/folded": gates_of(model) is not None})
     fold_gates(model, constants)
-    if has_added_biases(model):
-        log.warning("Only megaplug.load and a GGUF keep this model's router biases in effect.")
     model_folder.save(model, setting.folder.folded, tokenizer=setting.tokenizer)
     if rows:
         setting.attach_to_score(model.to(device))

@@ -10,6 +10,7 @@ from megaplug.config.checking import Section, option
 
 LOSS_TYPES = ("raw", "default", "token_loss", "per_token_loss", "per_sample_loss")
 ATTENTION_KERNELS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "native-sparse")
+_LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")  # by architecture
 
 
 @dataclass
@@ -68,7 +69,7 @@ class ModelArguments(Section):
     """A tokenizer to use in place of the model's own."""
     extra: dict[str, Any] = field(default_factory=dict)
     """Any other key of the block lands here. `model.attention_dropout=0.1` overrides the model's
-    config; a key that it lacks gives a warning."""
+    config; a key that it lacks is an error."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,7 +90,7 @@ class ModelArguments(Section):
     @property
     def cut_short(self) -> bool:
         """Whether a checkpoint's last layers may be meant to go unused."""
-        return "num_hidden_layers" in self.extra
+        return not self.extra.keys().isdisjoint(_LAYER_COUNTS)
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:

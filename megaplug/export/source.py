@@ -16,6 +16,7 @@ from megaplug.models.routers import ADDED_BIAS
 from megaplug.models.structure import find_branches
 
 _HEAD_NORM = re.compile(r"\.[qk]_norm\.")
+_VALUE_HEAD = "v_head."  # TRL's. It has no part in the logits, which are all that a GGUF gives.
 
 
 class Source:
@@ -36,7 +37,8 @@ class Source:
         skeleton = architecture.skeleton_of(self.config)
         self.places = architecture.places(skeleton)
         self._one_norm_for_all_heads = config.model_type.startswith("qwen3")
-        require_model(checkpoint, config, dict(map(self._stored, self.places)), cut_short)
+        shapes = dict(map(self._stored, self.places))
+        require_model(checkpoint, config, shapes, cut_short, beside=(GATES, _VALUE_HEAD))
 
         if constants is None and (among := f"{GATES}means") in checkpoint.names:
             names = [branch.name for branch in find_branches(skeleton)]

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -20,9 +21,9 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.utils import cached_file
 
 from megaplug.errors import ModelError
+from megaplug.models.files import HubError, first_file, optional_file
 
 Shapes = Mapping[str, Sequence[int]]
 # Pages that have been read count as memory until their file is closed, so none stays open.
@@ -47,6 +48,7 @@ class _Entry:
     open: Opener
     key: str
     shape: tuple[int, ...]
+    floating: bool = True
     mappable: bool = True  # torch's old format is not, so each read takes its whole file
 
 
@@ -63,13 +65,7 @@ class Checkpoint:
     @classmethod
     def at(cls, path: str, config: Any) -> "Checkpoint":
         """Of a folder or a hub id. Only the files' headers are read."""
-        entries = []
-        for file in _weight_files(path, getattr(config, "transformers_weights", None)):
-            opener = functools.partial(_opened, file)
-            with _reading(file):
-                mappable = file.endswith(".safetensors") or zipfile.is_zipfile(file)
-                entries += [_Entry(opener, *item, mappable) for item in _shapes_in(file).items()]
-        return cls(path, entries)
+        return cls(path, _entries_at(path, config))
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> "Checkpoint":
@@ -98,17 +94,16 @@ class Checkpoint:
             for stored, size in self._pieces(name, shape).items()
         }
         found = {name: entry.shape for name, entry in self._entries.items()}
-        faults = {
-            "Missing": [name for name in wanted if name not in found],
-            "Left over": [name for name in found if name not in wanted and not spare(name)],
-            "Of another shape": [
+        refuse_faults(
+            self.label,
+            missing=[name for name in wanted if name not in found],
+            left_over=[name for name in found if name not in wanted and not spare(name)],
+            misshapen=[
                 f"{name} is {found[name]}, not {shape}"
                 for name, shape in wanted.items()
                 if found.get(name, shape) != shape
             ],
-        }
-        if listed := [f"{kind}: {_some(names)}." for kind, names in faults.items() if names]:
-            raise ModelError(f"{self.label} does not match its config. {' '.join(listed)}")
+        )
 
     def read(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
         """A new fp32 tensor. A stack of experts needs its `shape`."""
@@ -151,21 +146,40 @@ class Checkpoint:
         }
 
 
-def optional_file(path: str, name: str) -> str | None:
-    """The local path of one of a model's files, or None if the model has no such file."""
-    found: str | None = cached_file(
-        path,
-        name,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
-    return found
+def refuse_faults(
+    label: str,
+    missing: Sequence[str] = (),
+    left_over: Sequence[str] = (),
+    misshapen: Sequence[str] = (),
+) -> None:
+    """Raises one error that lists a checkpoint's faults, if it has any."""
+    faults = {"Missing": missing, "Left over": left_over, "Of another shape": misshapen}
+    if listed := [f"{kind}: {_some(names)}." for kind, names in faults.items() if names]:
+        raise ModelError(f"{label} does not match its config. {' '.join(listed)}")
+
+
+def stored_keys(path: str, config: Any, prefix: str) -> list[str]:
+    """The tensors' names as the files have them, for any architecture. Only headers are read.
+
+    transformers reads a name with and without the base model's `prefix` alike, and casts whole
+    numbers to the weight's type, so a tensor that is stored twice or as integers is refused.
+    """
+    entries = _entries_at(path, config)
+    counts = Counter(entry.key.removeprefix(f"{prefix}.") for entry in entries)
+    if twice := [name for name, count in counts.items() if count > 1]:
+        raise ModelError(f"{path} holds some tensors twice: {_some(twice)}.")
+    whole = [entry.key for entry in entries if entry.key.endswith(".weight") and not entry.floating]
+    if whole and not getattr(config, "quantization_config", None):
+        raise ModelError(
+            f"{path} holds weights as integers, but no quantization_config: {_some(whole)}."
+        )
+    return [entry.key for entry in entries]
 
 
 def fingerprint(path: str) -> str:
     """Of a model's config and samples of its weights: all of a large model's would take minutes."""
     hasher = hashlib.sha256()
-    with contextlib.suppress(ModelError, OSError, ValueError):  # loading will say what is wrong
+    try:
         if config := optional_file(path, "config.json"):
             content = json.loads(Path(config).read_bytes())
             hasher.update(json.dumps(content, sort_keys=True).encode())
@@ -175,6 +189,10 @@ def fingerprint(path: str) -> str:
                 for sample in range(_SAMPLES):
                     file.seek(size * sample // _SAMPLES)
                     hasher.update(file.read(4096))
+    except HubError:  # the hub may be back when the weights load, and this digest would be wrong
+        raise
+    except (ModelError, OSError, ValueError):  # loading will say what is wrong
+        pass
     return hasher.hexdigest()
 
 
@@ -196,8 +214,7 @@ def plain_names(keys: list[str]) -> list[str]:
 def _weight_files(path: str, named: str | None) -> list[str]:
     """Those that transformers would load. A config may name the file."""
     choices = [named] if named else _FILES
-    found = next(filter(None, (optional_file(path, name) for name in choices)), None)
-    if found is None:
+    if (found := first_file(path, choices)) is None:
         raise ModelError(f"{path} holds no weights: found no {' or '.join(choices)}.")
     if not found.endswith(_INDEX):
         return [found]
@@ -209,12 +226,24 @@ def _weight_files(path: str, named: str | None) -> list[str]:
     return list(map(str, files.values()))
 
 
-def _shapes_in(file: str) -> dict[str, tuple[int, ...]]:
+def _entries_at(path: str, config: Any) -> list[_Entry]:
+    entries = []
+    for file in _weight_files(path, getattr(config, "transformers_weights", None)):
+        opener = functools.partial(_opened, file)
+        with _reading(file):
+            mappable = file.endswith(".safetensors") or zipfile.is_zipfile(file)
+            entries += [_Entry(opener, *header, mappable) for header in _headers_in(file)]
+    return entries
+
+
+def _headers_in(file: str) -> list[tuple[str, tuple[int, ...], bool]]:
+    """Each tensor's key and shape, and whether it holds floating-point numbers."""
     if not file.endswith(".safetensors"):
-        return {key: tuple(tensor.shape) for key, tensor in _unpickled(file).items()}
+        return [(key, tuple(t.shape), t.is_floating_point()) for key, t in _unpickled(file).items()]
     with safe_open(file, "pt") as tensors:
         keys = tensors.keys()
-        return {key: tuple(tensors.get_slice(key).get_shape()) for key in keys}
+        slices = {key: tensors.get_slice(key) for key in keys}
+        return [(key, tuple(s.get_shape()), "F" in s.get_dtype()) for key, s in slices.items()]
 
 
 @contextlib.contextmanager

@@ -4,30 +4,26 @@ import copy
 import functools
 import logging
 import math
-import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
 
 from megaplug.config import ModelArguments
 from megaplug.errors import ModelError
 from megaplug.models import loading
 from megaplug.models.checkpoint import Checkpoint, plain_names
+from megaplug.models.generation_config import restore_generation_config
 from megaplug.models.k2_horizon import K2HorizonConfig
-from megaplug.models.matching import require_model
+from megaplug.models.matching import require_model, spare_among
 from megaplug.models.routers import ADDED_BIAS, add_selection_biases, find_routers
 from megaplug.models.structure import unique_state
 from megaplug.models.weights import refuse_stray_gates
 
 log = logging.getLogger(__name__)
 
-# Buffers that older releases of transformers saved.
-_STALE = re.compile(r"\.rotary_emb\.inv_freq$|\.(attn|attention)\.(masked_)?bias$")
 _STACKING = {"MergeModulelist", "Concatenate"}
 
 
@@ -91,7 +87,9 @@ def hollow_saved(arguments: ModelArguments, config: Any, attention: str) -> Holl
         if own:
             shapes = {name: tensor.shape for name, tensor in state.items()}
             require_model(checkpoint, config, shapes, arguments.cut_short)
-        stored = {name: name for name in state} if own else _stored_names(model, checkpoint, state)
+            stored = {name: name for name in state}
+        else:
+            stored = _stored_names(model, checkpoint, state, arguments.cut_short)
     except ModelError as error:
         log.debug("Not loaded piece by piece: %s", error)
         return None
@@ -102,8 +100,7 @@ def hollow_saved(arguments: ModelArguments, config: Any, attention: str) -> Holl
     for name, buffer in state.items():
         if not buffer.is_meta:
             buffer.copy_(checkpoint.read(stored[name]))
-    with suppress(OSError):  # absent or damaged, as transformers allows
-        model.generation_config = GenerationConfig.from_pretrained(path)
+    restore_generation_config(model, path)
     return Hollow(model.eval(), read)
 
 
@@ -118,7 +115,7 @@ def _built(arguments: ModelArguments, config: Any, attention: str) -> Any:
 
 
 def _stored_names(
-    model: Any, checkpoint: Checkpoint, state: Mapping[str, Tensor]
+    model: Any, checkpoint: Checkpoint, state: Mapping[str, Tensor], cut_short: bool
 ) -> dict[str, str]:
     """By each of the model's names, the checkpoint's."""
     every, prefix = list(model.state_dict()), f"{model.base_model_prefix}."
@@ -130,9 +127,10 @@ def _stored_names(
     }
     held = model.state_dict(keep_vars=True)
     twins = {stored[name]: held[name] for name in every if name not in state}
+    is_spare = spare_among(checkpoint.names, model.config, cut_short)
     checkpoint.require(
         {stored[name]: tensor.shape for name, tensor in state.items()},
-        spare=lambda name: name in twins or bool(_STALE.search(name)),
+        spare=lambda name: name in twins or is_spare(name),
     )
     for twin in twins.keys() & checkpoint.names:
         first = next(stored[name] for name in state if held[name] is twins[twin])

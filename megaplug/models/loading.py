@@ -1,13 +1,9 @@
 """Opens a model's config, tokenizer and weights, from a folder or the hub, or makes new weights."""
 
 import copy
-import dataclasses
-import json
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,17 +16,24 @@ from transformers import (
 )
 
 from megaplug.config import ModelArguments
-from megaplug.config.checking import nearest
 from megaplug.errors import ConfigError, MegaplugError, ModelError
-from megaplug.models.checkpoint import optional_file
+from megaplug.models.checkpoint import stored_keys
+from megaplug.models.files import optional_file
+from megaplug.models.generation_config import read_generation_config
 from megaplug.models.k2_horizon import K2HorizonConfig
-from megaplug.models.remote_code import warn_if_passed_over
+from megaplug.models.matching import require_numbered_experts
+from megaplug.models.overrides import override, refuse_unknown_keys
+from megaplug.models.portable_tokenizer import SENTENCEPIECE
+from megaplug.models.remote_code import refuse_to_pass_over
 from megaplug.models.routers import ADDED_BIAS
-from megaplug.models.weights import fill, refuse_stray_gates, restore_added_biases
+from megaplug.models.weights import (
+    fill,
+    refuse_stray_gates,
+    require_exact_load,
+    restore_added_biases,
+)
 
-log = logging.getLogger(__name__)
-
-_OLD_ROPE_KEYS = {"rope_theta", "rope_scaling"}
+warn_of_unused_keys = refuse_unknown_keys
 
 
 def load_config(arguments: ModelArguments) -> Any:
@@ -40,19 +43,17 @@ def load_config(arguments: ModelArguments) -> Any:
             config = _scratch_config(arguments.scratch_config)
         else:
             config = AutoConfig.from_pretrained(path, trust_remote_code=arguments.trust_remote_code)
-    fields = _fields(config)
+            read_generation_config(path)  # every command comes here before it does any work
+    if arguments.trust_remote_code and not arguments.from_scratch:
+        refuse_to_pass_over(config)
+    refuse_unknown_keys(arguments, config)
     for key, value in arguments.extra.items():
-        if key not in fields:
-            continue
-        current = getattr(config, key)
-        if isinstance(current, dict) and isinstance(value, dict):
-            value = {**current, **value}
-        elif isinstance(current, float) and type(value) is int:
-            value = float(value)
         try:
-            setattr(config, key, value)
+            override(config, key, value)
         except Exception as error:  # the config's validators raise types of their own
             raise ConfigError(f"model.{key} cannot be {value!r}. {_gist(error)}") from error
+    if arguments.extra:
+        _refuse_unless_it_reopens(arguments, config)
     return config
 
 
@@ -60,26 +61,6 @@ def fit_to_tokenizer(config: Any, tokenizer: Any) -> None:
     """Gives a new model its tokenizer's special tokens, and a row for each of its tokens."""
     config.vocab_size = max(config.vocab_size, len(tokenizer))
     config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
-
-
-def warn_of_unused_keys(arguments: ModelArguments, config: Any) -> None:
-    known = _fields(config) | {field.name for field in dataclasses.fields(arguments)}
-    for key in sorted(arguments.extra.keys() - _fields(config)):
-        log.warning(
-            "model.%s is ignored: neither megaplug nor the model's config has such a key. "
-            "The nearest is model.%s.",
-            key,
-            "rope_parameters" if key in _OLD_ROPE_KEYS else nearest(key, known),
-        )
-    if arguments.from_scratch:
-        # Not an error: some models read keys that their config does not declare.
-        declared = _fields(type(config)()) | _OLD_ROPE_KEYS
-        for key in sorted(arguments.scratch_config.keys() - declared):
-            log.warning(
-                "model.scratch_config.%s may have no effect: %s declares no such key. "
-                "The nearest is %s.",
-                *(key, config.model_type, nearest(key, declared)),
-            )
 
 
 def load_tokenizer(arguments: ModelArguments, config: Any) -> Any:
@@ -90,12 +71,14 @@ def load_tokenizer(arguments: ModelArguments, config: Any) -> Any:
     key = "tokenizer_name_or_path" if arguments.tokenizer_name_or_path else "model_name_or_path"
     with _opening(arguments, "tokenizer", key) as path:
         tokenizer: Any
+        optional_file(path, "tokenizer_config.json")  # transformers takes a hub error for absence
         if optional_file(path, "tokenizer.json"):
             tokenizer = PreTrainedTokenizerFast.from_pretrained(path, trust_remote_code=False)
         else:
             tokenizer = AutoTokenizer.from_pretrained(
                 path, trust_remote_code=arguments.trust_remote_code
             )
+        _refuse_overlooked_files(tokenizer, path)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ModelError(f"model.{key}: {path} holds no tokenizer.json.")
     for role in ("bos", "eos"):
@@ -108,12 +91,10 @@ def load_tokenizer(arguments: ModelArguments, config: Any) -> Any:
 
 def stop_token_ids(arguments: ModelArguments, config: Any) -> list[int]:
     """The tokens at which generation ends. A chat model often names more than one."""
-    ids = config.eos_token_id
-    if file := optional_file(str(arguments.model_name_or_path), "generation_config.json"):
-        try:
-            ids = json.loads(Path(file).read_bytes()).get("eos_token_id", ids)
-        except (ValueError, AttributeError) as error:
-            log.warning("%s is damaged, so its stop tokens are left out: %s", file, error)
+    path = str(arguments.model_name_or_path)
+    saved = None if arguments.from_scratch else read_generation_config(path)
+    ids = getattr(saved, "eos_token_id", None)
+    ids = config.eos_token_id if ids is None else ids
     return [ids] if isinstance(ids, int) else list(ids or ())
 
 
@@ -141,6 +122,9 @@ def load_weights(
     with _opening(arguments, "weights") as path:
         if isinstance(config, K2HorizonConfig):
             return _load_k2_horizon(arguments, config, dtype, attention)
+        stored = stored_keys(path, config, build_skeleton(arguments, config).base_model_prefix)
+        refuse_stray_gates(path, stored)
+        require_numbered_experts(path, stored)
         model, report = AutoModelForCausalLM.from_pretrained(
             path,
             config=copy.deepcopy(config),
@@ -150,15 +134,7 @@ def load_weights(
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, in better words
         )
-    if missing := sorted(report["missing_keys"]):  # transformers has made them up at random
-        raise ModelError(
-            f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}."
-        )
-    if report["mismatched_keys"]:
-        name, saved, wanted = min(report["mismatched_keys"])
-        keys = ", ".join(f"model.{key}" for key in arguments.extra) or "its config.json"
-        raise ModelError(f"{name} is {tuple(saved)} in {path}, but {tuple(wanted)} by {keys}.")
-    refuse_stray_gates(path, report["unexpected_keys"])
+    require_exact_load(model, arguments, stored, report)
     if any(key.endswith(ADDED_BIAS) for key in report["unexpected_keys"]):
         restore_added_biases(model, path)
     return model
@@ -167,13 +143,32 @@ def load_weights(
 def _load_k2_horizon(
     arguments: ModelArguments, config: Any, dtype: torch.dtype | str, attention: str | None
 ) -> Any:
-    if arguments.trust_remote_code:
-        warn_if_passed_over(config)
     if not isinstance(dtype, torch.dtype):
         dtype = (config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
     with torch.device("meta"):
         model = build_new(arguments, config, dtype, attention or "sdpa")
     return fill(model, str(arguments.model_name_or_path), arguments.cut_short)
+
+
+def _refuse_unless_it_reopens(arguments: ModelArguments, config: Any) -> None:
+    """Some keys are checked against each other only as a config is saved or opened."""
+    try:
+        type(config).from_dict(config.to_dict())
+    except Exception as error:  # the config's validators raise types of their own
+        keys = ", ".join(f"model.{key}" for key in arguments.extra)
+        raise ConfigError(f"The model's config is not valid with {keys}. {_gist(error)}") from error
+
+
+def _refuse_overlooked_files(tokenizer: Any, path: str) -> None:
+    """transformers goes on without a file that the hub has failed to give it."""
+    pipeline = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    lacking = {
+        "chat_template.jinja": not tokenizer.chat_template,
+        SENTENCEPIECE: getattr(pipeline, "byte_fallback", False) and not tokenizer.vocab_file,
+    }
+    for name in (name for name, lacks in lacking.items() if lacks and not os.path.isdir(path)):
+        if optional_file(path, name):
+            raise ModelError(f"The hub failed while {name} of {path} was read. Try again.")
 
 
 def _scratch_config(keys: dict[str, Any]) -> Any:
@@ -224,10 +219,6 @@ def _check_path(key: str, path: str | None) -> None:
         inner = os.path.join(path, "model")
         hint = f" Did you mean {inner}?" if os.path.isdir(inner) else ""
         raise ConfigError(f"model.{key}: {path} holds no config.json.{hint}")
-
-
-def _fields(config: Any) -> set[str]:
-    return {*config.to_dict(), *config.attribute_map}
 
 
 def _gist(error: Exception) -> str:

@@ -1,27 +1,25 @@
 """The publisher's Python files in a K2-Horizon folder, which megaplug's own class stands in for."""
 
-import logging
-import shutil
-from pathlib import Path
 from typing import Any
 
-from megaplug.models.checkpoint import optional_file
+from megaplug.errors import ConfigError
 from megaplug.models.k2_horizon import K2HorizonConfig
+from megaplug.models.origin import Files, read_files
 
-log = logging.getLogger(__name__)
 
-
-def warn_if_passed_over(config: Any) -> None:
-    """For a user who has asked for the checkpoint's code to run."""
+def refuse_to_pass_over(config: Any) -> None:
+    """For a user who has asked for the checkpoint's code, which may differ from megaplug's."""
     if files := _named_files(config):
-        log.warning("megaplug's own K2-Horizon is used, not the code in %s.", ", ".join(files))
+        raise ConfigError(
+            "model.trust_remote_code cannot be true for this model: megaplug runs its own "
+            f"K2-Horizon, and never the code in {', '.join(files)}. Set it to false if that code "
+            "is the publisher's, unchanged."
+        )
 
 
-def carry_code(config: Any, folder: Path) -> None:
-    """Copies the files that the config names, so that the folder opens without megaplug too."""
-    for name in _named_files(config):
-        if config.name_or_path and (file := optional_file(config.name_or_path, name)):
-            shutil.copyfile(file, folder / name)
+def code_files(config: Any) -> Files:
+    """The files that the config names, with which a saved folder opens without megaplug too."""
+    return read_files(config.name_or_path, _named_files(config)) if config.name_or_path else {}
 
 
 def _named_files(config: Any) -> list[str]:

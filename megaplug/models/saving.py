@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from megaplug import ranks
+from megaplug.models.generation_config import writing_generation_config
 
 Parts = Iterator[dict[str, Tensor]]
 
@@ -44,7 +46,28 @@ def gathered_parts(state: Mapping[str, Tensor]) -> Parts:
 
 
 def save_parts(model: Any, parts: Parts, folder: Path) -> None:
-    """With the config. One part is `model.safetensors`, and more have an index."""
+    """With the configs. One part is `model.safetensors`, and more have an index."""
+    with writing_generation_config(model, folder), _published_names(model):
+        _save_parts(model, parts, folder)
+
+
+@contextmanager
+def _published_names(model: Any) -> Iterator[None]:
+    """transformers saves tensors in the form in which it loaded them, so fused experts stay fused.
+
+    Without its record of that, it uses the form that the architecture is published in.
+    """
+    loaded_as = getattr(model, "_weight_conversions", None)
+    built_in = any(kind.__module__.startswith("transformers.models.") for kind in type(model).mro())
+    if built_in and getattr(model, "hf_quantizer", None) is None:
+        model._weight_conversions = None
+    try:
+        yield
+    finally:
+        model._weight_conversions = loaded_as
+
+
+def _save_parts(model: Any, parts: Parts, folder: Path) -> None:
     saves = []
     for number, part in enumerate(parts):
         saves.append(folder / f"part-{number}")

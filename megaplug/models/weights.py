@@ -1,16 +1,16 @@
 """The parts of loading weights that cannot be left to transformers."""
 
 import logging
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
+from megaplug.config import ModelArguments
 from megaplug.errors import ModelError
-from megaplug.models.checkpoint import Checkpoint
-from megaplug.models.matching import GATES, require_model
+from megaplug.models.checkpoint import Checkpoint, refuse_faults
+from megaplug.models.generation_config import restore_generation_config
+from megaplug.models.matching import GATES, is_past_last_layer, require_model, spare_among
 from megaplug.models.routers import ADDED_BIAS, add_selection_biases, find_routers
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,31 @@ def fill(model: Any, path: str, cut_short: bool) -> Any:
     weights = {name: checkpoint.read(name, p.shape).to(p.dtype) for name, p in empty.items()}
     model.load_state_dict(weights, strict=False, assign=True)  # a tied head is not among them
     model.tie_weights()
-    with suppress(OSError):  # absent or damaged, as transformers allows
-        model.generation_config = GenerationConfig.from_pretrained(path)
+    restore_generation_config(model, path)
     return model.eval()
+
+
+def require_exact_load(
+    model: Any, arguments: ModelArguments, stored: Collection[str], report: Mapping[str, Any]
+) -> None:
+    """Refuses a model for which transformers' `report` says that it made up or dropped a tensor."""
+    path = str(arguments.model_name_or_path)
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}."
+        )
+    if report["mismatched_keys"]:
+        name, saved, wanted = min(report["mismatched_keys"])
+        keys = ", ".join(f"model.{key}" for key in arguments.extra) or "its config.json"
+        raise ModelError(f"{name} is {tuple(saved)} in {path}, but {tuple(wanted)} by {keys}.")
+    is_spare = spare_among(stored, model.config, arguments.cut_short)
+    computed = dict(model.named_buffers(remove_duplicate=False))
+    left_over = [
+        name
+        for name in sorted(report["unexpected_keys"])
+        if not (is_spare(name) or name in computed or name.endswith(ADDED_BIAS))
+    ]
+    refuse_faults(path, left_over=left_over)
 
 
 def refuse_stray_gates(path: str, names: Iterable[str]) -> None:
@@ -51,6 +73,7 @@ def restore_added_biases(model: Any, path: str) -> None:
     biases = [p for name, p in model.named_parameters() if name.endswith(ADDED_BIAS)]
     checkpoint = Checkpoint.at(path, model.config)
     names = [name for name in checkpoint.names if name.endswith(ADDED_BIAS)]
+    names = [name for name in names if not is_past_last_layer(name, model.config)]
     if len(names) != len(biases):
         raise ModelError(f"{path} has {len(names)} selection biases for {len(biases)} routers.")
     names.sort(key=lambda name: [int(part) for part in name.split(".") if part.isdigit()])
