@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,8 +7,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megaplug import GateSkipConfig, attach, load, save
+from megaplug import GateSkipConfig, ModelArguments, attach, load, save
+from megaplug.config import LoraConfig
 from megaplug.errors import ModelError
+from megaplug.model_folder import SETTLED, Constants, add_settled, saved_constants
+from megaplug.models.adapters import add_adapters
 from megaplug.training.sharding import shard
 from tests import tiny
 
@@ -128,3 +132,56 @@ def test_a_failed_save_leaves_nothing(tmp_path):
     with pytest.raises(OSError, match="No space"):
         save(tiny.model(), tmp_path / "model", tokenizer=FullDisk())
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.fixture
+def full(tmp_path):
+    """A folder with all that a run can leave in one."""
+    model, tokenizer, folder = tiny.model(), tiny.tokenizer(), tmp_path / "full"
+    tokenizer.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
+    model.generation_config.update(eos_token_id=[0, 5], temperature=0.6)  # without do_sample
+    handle = attach(model, gateskip=GateSkipConfig(budget_warmup_steps=0, budget_end=0.6))
+    add_adapters(model, LoraConfig(enabled=True))
+    handle.calibrate(tiny.batch([12, 12]))
+    save(model, folder, tokenizer=tokenizer)
+    add_settled(folder, Constants(dict.fromkeys(handle.gates.names, 0.5)))
+    return folder
+
+
+def contents(folder):
+    files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+    return {name: json.loads(c) if name.endswith(".json") else c for name, c in files.items()}
+
+
+def test_loading_and_saving_again_loses_nothing(full):
+    before, model = contents(full), load(full)
+    assert {SETTLED, "adapter/adapter_model.safetensors", "tokenizer.json"} < before.keys()
+    assert before["generation_config.json"]["eos_token_id"] == [0, 5]
+    shutil.rmtree(full)
+    save(model, full)
+    assert contents(full) == before
+
+
+def test_another_budget_keeps_the_thresholds_and_the_settled_constants(full, tmp_path):
+    save(load(full, budget=0.8), tmp_path / "again")
+    before, after = (contents(f)["megaplug.json"]["gateskip"] for f in (full, tmp_path / "again"))
+    assert (after["budget"], after["thresholds"]) == (0.8, pytest.approx(before["thresholds"]))
+    constants = saved_constants(ModelArguments(str(tmp_path / "again")), tiny.model())
+    assert set(constants.outputs.values()) == {0.5}
+
+
+@pytest.mark.parametrize(
+    ("trained", "keeps_adapter"), [("model.norm.weight", False), ("gateskip.bias", True)]
+)
+def test_what_was_made_for_other_weights_is_not_saved(full, tmp_path, trained, keeps_adapter):
+    (model := load(full)).get_parameter(trained).data[0] += 1e-4
+    save(model, again := tmp_path / "again")
+    assert not (again / SETTLED).exists()
+    assert (again / "adapter").exists() == keeps_adapter
+    constants = saved_constants(ModelArguments(str(again)), tiny.model())
+    assert constants.outputs == model.gateskip.means_by_branch()
+
+
+def test_a_tokenizer_that_is_given_replaces_the_loaded_one(full, tmp_path, tokenizer):
+    save(load(full), tmp_path / "again", tokenizer=tokenizer)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "again").chat_template is None

@@ -162,9 +162,10 @@ def _refuse_unless_it_reopens(arguments: ModelArguments, config: Any) -> None:
 def _refuse_overlooked_files(tokenizer: Any, path: str) -> None:
     """transformers goes on without a file that the hub has failed to give it."""
     pipeline = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    has_pieces = getattr(pipeline, "byte_fallback", False)
     lacking = {
         "chat_template.jinja": not tokenizer.chat_template,
-        SENTENCEPIECE: getattr(pipeline, "byte_fallback", False) and not tokenizer.vocab_file,
+        SENTENCEPIECE: has_pieces and not getattr(tokenizer, "vocab_file", None),
     }
     for name in (name for name, lacks in lacking.items() if lacks and not os.path.isdir(path)):
         if optional_file(path, name):

@@ -12,9 +12,9 @@ from transformers.models.auto.tokenization_auto import MODELS_WITH_INCORRECT_HUB
 
 SENTENCEPIECE = "tokenizer.model"
 _TOKEN_FIELDS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
-_PROBE = "They'LL pay  12345.67 for\r\n\n\t a cafe\u0301's \u0928\u092e\u0938\u094d\u0924\u0947 \u4f60\u597d!  "
+_PROBE = "They'LL pay  12345.6 for\r\n\n\t a cafe\u0301's \u0928\u092e\u0938\u094d \u4f60\u597d!  "
 _EXACT_MODULE = "tokenization_exact"
-_EXACT_CODE = '''"""Makes AutoTokenizer follow tokenizer.json. It does so without running this file, too."""
+_EXACT_CODE = '''"""With this file named, AutoTokenizer follows tokenizer.json. It need not run."""
 
 from transformers import PreTrainedTokenizerFast
 

@@ -9,6 +9,7 @@ import sys
 import gguf
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from megaplug import GateSkipConfig, LossArguments, attach, load, save
@@ -116,14 +117,36 @@ def test_a_rotary_buffer_and_prediction_layers_are_left_out(export, folder):
     assert (written(done), done.summary["export/status"]) == (expected, CHECKED)
 
 
-def test_a_value_head_and_a_damaged_generation_config_are_only_warned_of(export, folder):
+def test_only_a_value_head_may_lie_beside_the_language_model(export, folder):
     expected = written(export(folder))
     save_file(tensors_in(folder) | {"v_head.weight": torch.ones(2)}, folder / "model.safetensors")
-    (folder / "generation_config.json").write_text("{")
-    done = export(folder)
-    assert written(done) == expected
-    log = (done.folder / "run.log").read_text()
-    assert re.search(r"v_head\.weight.*generation_config\.json is damaged", log, re.DOTALL)
+    assert written(export(folder)) == expected
+    save_file(tensors_in(folder) | {"lora.weight": torch.ones(2)}, folder / "model.safetensors")
+    with pytest.raises(MegaplugError, match=r"Left over: lora\.weight\.$"):
+        export(folder)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
+def test_a_plain_folder_has_the_selection_biases_or_is_refused(export, tmp_path, tokenizer, kind):
+    attach(model := tiny.model(kind), loss=LossArguments(router_bias_update_rate=0.1))
+    for router in find_routers(model):
+        router.bias.data.normal_(std=0.1)
+    save(model, tmp_path / "m", tokenizer=tokenizer)
+    if kind == "qwen3_moe":
+        with pytest.raises(MegaplugError, match=r"cannot be 'hf'.*selection biases"):
+            export(tmp_path / "m", "export.format=hf")
+        return
+    folded = export(tmp_path / "m", "export.format=hf").folder / "model-folded"
+    plain = transformers.AutoModelForCausalLM.from_pretrained(folded)
+    torch.testing.assert_close(plain(tiny.tokens()).logits, model(tiny.tokens()).logits)
+
+
+def test_a_plain_folder_that_would_lose_the_biases_is_refused_before_training(tmp_path, tokenizer):
+    save(tiny.model("mixtral"), tmp_path / "m", tokenizer=tokenizer)
+    keys = "export.format=hf", "model.loss_cfg.router_bias_update_rate=0.01", "data.seq_len=64"
+    job = compose(f"model.model_name_or_path={tmp_path / 'm'}", *keys)
+    with pytest.raises(MegaplugError, match=r"cannot be 'hf'.*selection biases"):
+        plan_training(job, RunFolder(tmp_path))
 
 
 def test_the_weights_file_that_the_config_names_is_the_one_exported(export, folder):

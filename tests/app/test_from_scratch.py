@@ -131,10 +131,9 @@ def test_a_wrong_new_model_is_refused_by_its_key(tmp_path, override, message):
         plan(tmp_path, override)
 
 
-def test_an_undeclared_key_of_a_new_model_is_warned_of(tmp_path, text, caplog):
-    plan(tmp_path, f"data.train={text}", "++model.scratch_config.hiden_size=8")
-    assert "hiden_size may have no effect" in caplog.text
-    assert "The nearest is hidden_size" in caplog.text
+def test_an_unknown_key_of_a_new_model_is_refused(tmp_path, text):
+    with pytest.raises(MegaplugError, match=r"hiden_size is not a key.*The nearest is hidden_size"):
+        plan(tmp_path, f"data.train={text}", "++model.scratch_config.hiden_size=8")
 
 
 def test_the_other_commands_refuse_a_new_model(tmp_path):

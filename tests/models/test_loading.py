@@ -1,9 +1,11 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+import yaml
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -29,9 +31,46 @@ def test_extra_keys_override_the_models_config(model_path):
     assert model.config.rope_parameters == {"rope_type": "default", "rope_theta": 5.0}
 
 
-def test_an_unknown_extra_key_warns_with_the_nearest(model_path, caplog):
-    loading.warn_of_unused_keys(arguments(model_path, enable_chunkloss=True), tiny.config())
-    assert "The nearest is model.enable_chunk_loss" in caplog.text
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"frezee": ["embedding"]}, r"model\.frezee is not a known key.*nearest is model\.freeze"),
+        ({"load_in_4bit": True}, r"model\.load_in_4bit is not a known key"),
+        ({"rope_theta": 5.0}, r"nearest is model\.rope_parameters"),
+        ({"rope_parameters": {"rope_thta": 5.0}}, "rope_thta is not.*nearest is rope_theta"),
+        ({"dtype": "bfloat16"}, r"train\.precision"),
+        ({"num_attention_heads": 5}, r"not valid with model\.num_attention_heads"),
+    ],
+)
+def test_a_key_that_would_not_do_what_it_says_is_refused(model_path, keys, message):
+    with pytest.raises(ConfigError, match=message):
+        loading.load_config(arguments(model_path, **keys))
+
+
+def test_rope_for_each_type_of_layer_is_overridden_by_that_type(tmp_path):
+    tiny.config("gemma3_text").save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="allowed here: full_attention, sliding_attention"):
+        loading.load_config(arguments(tmp_path, rope_parameters={"rope_theta": 5.0}))
+    given = arguments(tmp_path, rope_parameters={"sliding_attention": {"rope_theta": 5.0}})
+    rope = loading.load_config(given).rope_parameters
+    assert rope["sliding_attention"] == {"rope_type": "default", "rope_theta": 5.0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value"), [("qwen2", "head_dim", 8), ("gpt_neox", "rotary_pct", 0.5)]
+)
+def test_a_new_model_takes_undeclared_keys_only_if_it_reads_them(kind, key, value):
+    config = loading.load_config(ModelArguments(scratch_config={"model_type": kind, key: value}))
+    assert config.model_type == kind
+    with pytest.raises(ConfigError, match=f"scratch_config.{key} is not a key that gpt2 reads"):
+        loading.load_config(ModelArguments(scratch_config={"model_type": "gpt2", key: 1}))
+
+
+def test_the_mindspeed_block_in_the_docs_loads(model_path):
+    page = (Path(__file__).parents[2] / "docs/mindspeed.md").read_text()
+    block = yaml.safe_load(page.split("```")[1].removeprefix("yaml"))["model"]
+    given = ModelArguments.from_mapping(block | {"model_name_or_path": model_path})
+    assert (loading.load_config(given).model_type, given.extra) == ("llama", {})
 
 
 def test_an_extra_key_of_the_wrong_type_is_named(model_path):

@@ -1,9 +1,13 @@
 """K2-Horizon, which transformers does not have. Importing this registers the Auto classes."""
 
+import re
+from typing import Any
+
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import MergeModulelist, WeightConverter
 
+from megaplug.errors import ModelError
 from megaplug.models.k2_horizon.configuration import K2HorizonConfig
 from megaplug.models.k2_horizon.model import K2HorizonDecoder, K2HorizonForCausalLM
 
@@ -17,6 +21,19 @@ _PER_EXPERT = (
     "self_attn.v_experts.*.weight",
 )
 
+
+class _NumberedExperts(WeightConverter):
+    """transformers stacks the experts in the order in which they come, whatever their numbers."""
+
+    def add_tensor(
+        self, target_key: str, source_key: str, source_pattern: str, future: Any
+    ) -> None:
+        place = len(self.collected_tensors.get(source_pattern, ()))
+        if (number := re.search(r"experts\.(\d+)\.", source_key)) and int(number[1]) != place:
+            raise ModelError(f"The checkpoint has {source_key} where expert {place} should be.")
+        super().add_tensor(target_key, source_key, source_pattern, future)
+
+
 AutoConfig.register(K2HorizonConfig.model_type, K2HorizonConfig, exist_ok=True)
 AutoModel.register(K2HorizonConfig, K2HorizonDecoder, exist_ok=True)
 AutoModelForCausalLM.register(K2HorizonConfig, K2HorizonForCausalLM, exist_ok=True)
@@ -24,7 +41,7 @@ AutoModelForCausalLM.register(K2HorizonConfig, K2HorizonForCausalLM, exist_ok=Tr
 register_checkpoint_conversion_mapping(
     K2HorizonDecoder.__name__,
     [
-        WeightConverter(name, name.replace(".*", ""), operations=[MergeModulelist(dim=0)])
+        _NumberedExperts(name, name.replace(".*", ""), operations=[MergeModulelist(dim=0)])
         for name in _PER_EXPERT
     ],
     overwrite=True,
