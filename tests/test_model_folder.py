@@ -165,7 +165,8 @@ def test_loading_and_saving_again_loses_nothing(full):
 def test_another_budget_keeps_the_thresholds_and_the_settled_constants(full, tmp_path):
     save(load(full, budget=0.8), tmp_path / "again")
     before, after = (contents(f)["megaplug.json"]["gateskip"] for f in (full, tmp_path / "again"))
-    assert (after["budget"], after["thresholds"]) == (0.8, pytest.approx(before["thresholds"]))
+    own = {"0.6": load(full).gateskip.threshold.item()}  # the table's entry is an estimate of it
+    assert (after["budget"], after["thresholds"]) == (0.8, before["thresholds"] | own)
     constants = saved_constants(ModelArguments(str(tmp_path / "again")), tiny.model())
     assert set(constants.outputs.values()) == {0.5}
 
