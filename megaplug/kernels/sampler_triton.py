@@ -48,10 +48,14 @@ def _kept_mass(logits: tl.tensor, top: tl.tensor, beta: tl.tensor, cut: tl.tenso
 
 @triton.jit
 def _first_past(masses: tl.tensor, goal: tl.tensor) -> tl.tensor:
-    """The first entry with mass whose running sum passes `goal`, or else the last with mass."""
-    places = tl.arange(0, masses.shape[0])
-    last = tl.max(tl.where(masses > 0, places, 0), 0)
-    return tl.min(tl.where((masses > 0) & (tl.cumsum(masses, 0) > goal), places, last), 0)
+    """The first entry with mass whose running sum passes `goal`, or else the last with mass.
+
+    (n,) -> (), or (1, n) -> (1,).
+    """
+    AXIS: tl.constexpr = len(masses.shape) - 1
+    places = tl.arange(0, masses.shape[AXIS])
+    last = tl.max(tl.where(masses > 0, places, 0), AXIS)
+    return tl.min(tl.where((masses > 0) & (tl.cumsum(masses, AXIS) > goal), places, last), AXIS)
 
 
 @triton.jit
@@ -269,9 +273,10 @@ def second_draw_kernel(
             first = tl.load(token_ptr + row).to(tl.int32)
             block = logits_tile(x, weight, row // ROWS * ROWS, first, vocab, WIDTH)
             mine = tl.arange(0, ROWS)[:, None] == row % ROWS
-            logits = tl.max(tl.where(mine, block, float("-inf")), 0)
+            # For sm_100, Triton 3.7 crashes on reducing a product's values down to a scalar.
+            logits = tl.max(tl.where(mine, block, float("-inf")), 0, keep_dims=True)
             masses = _kept_mass(logits, _top(tl.load(bound_ptr + row)), beta, cut)
-            tl.store(token_ptr + row, first + _first_past(masses, goal))
+            tl.store(token_ptr + row + tl.arange(0, 1), first + _first_past(masses, goal))
         row += tl.num_programs(0)
 
 

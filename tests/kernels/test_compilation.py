@@ -6,30 +6,69 @@ That needs no GPU, but a process without the interpreter, in which a launch only
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
-SHARED_KIB = {"A100": (80, 163), "RTX 3090": (86, 99), "H100": (90, 227)}
+# By compute capability, the shared memory that one program may have. sm_86 has sm_89's.
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_MEMORY_COLUMNS = 512  # of sm_100
 MULTIPLYING = ("second_draw_kernel", "rows_kernel", "token_attention_kernel")
+KERNELS = Path(__file__).parents[2] / "megaplug" / "kernels"
 
 
-def compile_all(capability, shared_bytes):
+def launch_all(has_fp8):
+    """Each kernel, with a number of rows for each tiling that it can get."""
+    import torch
+
+    from megaplug.kernels import (
+        adamw_triton,
+        cross_entropy_triton,
+        distillation_triton,
+        head_loss_triton,
+        kept_rows_triton,
+        rescale_triton,
+        sampler_triton,
+        token_attention_triton,
+    )
+    from megaplug.kernels.head_loss import LogitRule
+    from megaplug.kernels.rescale import empty_twice
+
+    weight = torch.empty(50_257, 512, dtype=torch.bfloat16)
+    for batch in (16, 64, 1024):
+        sampler_triton.launch(weight[:batch], weight, torch.rand(batch), 0.8, 0.05)
+    labels, rule = torch.zeros(1024, dtype=torch.int64), LogitRule(2.0, 30.0)
+    head_loss_triton.launch(weight[:1024], weight, weight[:, 0], labels, rule, 1e-4, True)
+    logits, listed = torch.empty(8, 50_257), torch.zeros(9, dtype=torch.int32)
+    cross_entropy_triton.launch(logits, labels[:8], logits[:, 0])
+    distillation_triton.launch(logits, logits, labels[:8], 0.5, torch.bfloat16)
+    for rows, gate in ((1, weight[:512]), (64, None), (1024, weight[:512])):
+        kept = weight[0], listed if rows > 1 else None
+        kept_rows_triton.launch_linear(weight[:rows], weight[:512], None, *kept, gate)
+    line = logits[0]
+    scales = kept_rows_triton.launch_gate(weight[:8], line, line, line, labels[:8].bool())
+    kept_rows_triton.launch_listing(scales)
+    kept_rows_triton.launch_gating(weight[:8], weight[:8])
+    cache = weight[:256].view(1, 4, 256, 128)
+    token_attention_triton.launch(
+        cache[:, :, :4], cache, cache, labels[:256].bool()[None], 1.0, None
+    )
+    narrow = torch.float8_e4m3fn if has_fp8 else torch.bfloat16
+    rescale_triton.launch(weight[:256], line, *empty_twice(weight[:256], narrow))
+    group = {"betas": (0.9, 0.95), "eps": 1e-8, "lr": 1e-3, "weight_decay": 0.1}
+    adamw_triton.launch([line] * 4, line, group)
+
+
+def compile_all(capability):
     import torch
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from megaplug.kernels import (
-        distillation_triton,
-        head_loss_triton,
-        kept_rows_triton,
-        sampler_triton,
-        tiles,
-        token_attention_triton,
-    )
-    from megaplug.kernels.head_loss import LogitRule
+    from megaplug.kernels import tiles
 
     target, built = GPUTarget("cuda", capability, 32), []
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
@@ -38,41 +77,35 @@ def compile_all(capability, shared_bytes):
 
     def only_compile(kernel, *args, warmup, **kwargs):
         result = run(kernel, *args, warmup=True, **kwargs)
-        built.append([kernel.__name__, result.metadata.shared, "mma" in result.asm["ptx"]])
+        name = f"{kernel.__module__.rpartition('.')[2]}.{kernel.__name__}"
+        memory = result.metadata.shared, result.metadata.tmem_size or 0
+        built.append([name, *memory, bool(re.search(r"mma[._]", result.asm["ptx"]))])
 
     triton.JITFunction.run = only_compile
-    tiles.limits = lambda _: (100, shared_bytes)
+    tiles.limits = lambda _: (100, SHARED_KIB[capability] * 1024)
     torch.Tensor.is_cuda = True
     torch.cuda.device_of = contextlib.nullcontext
-    weight = torch.empty(50_257, 512, dtype=torch.bfloat16)
-    for batch in (64, 1024):
-        sampler_triton.launch(weight[:batch], weight, torch.rand(batch), 0.8, 0.05)
-    labels, rule = torch.zeros(1024, dtype=torch.int64), LogitRule(2.0, 30.0)
-    head_loss_triton.launch(weight[:1024], weight, weight[:, 0], labels, rule, 1e-4, True)
-    logits, listed = torch.empty(8, 50_257), torch.zeros(9, dtype=torch.int32)
-    distillation_triton.launch(logits, logits, labels[:8], 0.5, torch.bfloat16)
-    for rows, gate in ((1, weight[:512]), (64, None), (1024, weight[:512])):
-        kept = weight[0], listed if rows > 1 else None
-        kept_rows_triton.launch_linear(weight[:rows], weight[:512], None, *kept, gate)
-    cache = weight[:256].view(1, 4, 256, 128)
-    token_attention_triton.launch(
-        cache[:, :, :4], cache, cache, labels[:256].bool()[None], 1.0, None
-    )
+    launch_all(has_fp8=capability >= 89)
     return built
 
 
-@pytest.mark.parametrize(("capability", "kib"), SHARED_KIB.values(), ids=SHARED_KIB)
-def test_kernels_compile_and_fit(tmp_path, capability, kib):
+@pytest.mark.parametrize("capability", SHARED_KIB, ids="sm_{}".format)
+def test_kernels_compile_and_fit(tmp_path, capability):
     pytest.importorskip("triton")
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, __file__, str(capability), str(kib * 1024)]
+    command = [sys.executable, __file__, str(capability)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stderr[-5000:]
     built = json.loads(done.stdout)
-    assert len(built) == 2 * 6 + 4 + 5
-    for name, shared_bytes, uses_tensor_cores in built:
-        assert shared_bytes <= kib * 1024, name
-        assert uses_tensor_cores == ("sweep" in name or name in MULTIPLYING), name
+    assert {name for name, *_ in built} == {
+        f"{file.stem}.{name}"
+        for file in KERNELS.glob("*.py")
+        for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)
+    }
+    for name, shared_bytes, tensor_columns, uses_tensor_cores in built:
+        assert shared_bytes <= SHARED_KIB[capability] * 1024, name
+        assert tensor_columns <= TENSOR_MEMORY_COLUMNS, name
+        assert uses_tensor_cores == ("sweep" in name or name.endswith(MULTIPLYING)), name
 
 
 def test_an_older_gpu_is_told_once_that_it_gets_the_reference(monkeypatch, caplog):
@@ -86,4 +119,4 @@ def test_an_older_gpu_is_told_once_that_it_gets_the_reference(monkeypatch, caplo
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_all(*map(int, sys.argv[1:]))))
+    print(json.dumps(compile_all(int(sys.argv[1]))))
