@@ -34,7 +34,8 @@ if __name__ == "__main__":
     if gpu := torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if gpu else "gloo")
-    dtype = torch.bfloat16 if gpu else torch.float32  # many CPUs take minutes a step in bf16
+    has_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = torch.bfloat16 if has_bf16 else torch.float32  # emulated, a step can take minutes
     for metrics in train(*addresses.load(), dtype):
         if dist.get_rank() == 0:
             print(f"loss {metrics['train/loss']:.3f}, kept {metrics['gateskip/kept']:.2f}")

@@ -28,7 +28,7 @@ def compiles(setting: Setting, device: torch.device) -> bool:
     if train.compile is not None:
         return train.compile
     long_enough = train.steps >= WORTH_COMPILING_STEPS or train.precision == "fp8"
-    return device.type == "cuda" and setting.dtype == torch.bfloat16 and long_enough
+    return serves(device) and setting.dtype == torch.bfloat16 and long_enough
 
 
 def check(setting: Setting, skeleton: Any, device: torch.device) -> None:

@@ -28,7 +28,7 @@ class Products:
     def _accumulate(self, left: Tensor, right: Tensor) -> None:
         if (total := self.weight_grad) is None:
             self.weight_grad = product(left, right, self.wide)
-        elif left.is_cuda and left.dtype != self.wide:
+        elif _widens(left, self.wide):
             torch.addmm(total, left, right, out_dtype=self.wide, out=total)
         else:
             total.addmm_(left.to(self.wide), right.to(self.wide))
@@ -63,9 +63,19 @@ class Fp8Products(Products):
 
 def product(left: Tensor, right: Tensor, wide: torch.dtype) -> Tensor:
     """`left @ right`, never rounded to half precision."""
-    if left.is_cuda and left.dtype != wide:
+    if _widens(left, wide):
         return torch.mm(left, right, out_dtype=wide)
     return left.to(wide) @ right.to(wide)
+
+
+def _widens(operand: Tensor, wide: torch.dtype) -> bool:
+    """Whether the GPU's matmul can give a wider result than its operands."""
+    if not operand.is_cuda or operand.dtype == wide or torch.version.hip:
+        return False
+    return operand.dtype == torch.float16 or torch.cuda.get_device_capability(operand.device) >= (
+        8,
+        0,
+    )
 
 
 def _as_right_operand(matrix: Tensor) -> tuple[Tensor, Tensor]:

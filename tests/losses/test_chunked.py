@@ -176,3 +176,18 @@ def test_autocast_gives_fp32_gradients_for_fp32_weights():
 def test_wrong_shapes_are_refused():
     with pytest.raises(ValueError, match=r"\(n, hidden\)"):
         linear_cross_entropy(torch.ones(2, 3, 8), torch.ones(15, 8), torch.ones(2, 3))
+
+
+def test_a_gpu_before_ampere_is_not_asked_for_an_fp32_product_of_bf16(monkeypatch):
+    """The CPU stands for a T4, since it refuses `out_dtype` too."""
+
+    def loss(hidden, weight, labels):
+        return weighted_cross_entropy(hidden, weight, labels, torch.ones(40), 16)[0] / 40
+
+    hidden, weight = torch.randn(40, 8).bfloat16(), torch.randn(15, 8).bfloat16()
+    labels = torch.randint(15, (40,))
+    expected = with_gradients(plain, hidden.double(), weight.double(), labels)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    for ours, exact in zip(with_gradients(loss, hidden, weight, labels), expected, strict=True):
+        assert (ours - exact).norm() < 0.02 * exact.norm()
