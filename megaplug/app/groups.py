@@ -31,8 +31,9 @@ def register() -> None:
     The defaults go in as a plain mapping. A structured schema would refuse the model's extra keys,
     and its messages do not say what is allowed.
     """
-    store = ConfigStore.instance()
-    store.store(name="schema", node=dataclasses.asdict(JobConfig()))
+    store, schema = ConfigStore.instance(), dataclasses.asdict(JobConfig())
+    schema["gateskip"]["budget_warmup_steps"] = "${budget_warmup:${train.steps},${.enabled}}"
+    store.store(name="schema", node=schema)
     store.repo["schema.yaml"] = _Shared(**vars(store.repo["schema.yaml"]))
     register_resolvers()
     # Hydra would not see a `# @package` line behind a byte-order mark.
@@ -42,6 +43,6 @@ def register() -> None:
 
 
 def register_resolvers() -> None:
-    for resolver in (sizing.by_machine, sizing.share_of):
+    for resolver in (sizing.by_machine, sizing.share_of, sizing.budget_warmup):
         if not OmegaConf.has_resolver(resolver.__name__):  # it may be another app's
             OmegaConf.register_new_resolver(resolver.__name__, resolver)

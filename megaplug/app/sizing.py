@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from megaplug.config.gateskip import WARMUP_SHARE, GateSkipConfig
+
 LARGE_GPU_GIB = 36
 
 
@@ -27,3 +29,10 @@ def share_of(share: float, steps: Any) -> int:
     # A wrong number of steps is reported under its own key, when the dataclasses are built.
     valid = isinstance(steps, int | float) and 0 < steps < float("inf")
     return int(share * steps) if valid else 0
+
+
+def budget_warmup(steps: Any, gated: Any) -> int:
+    """The default of `gateskip.budget_warmup_steps`, shortened for a run that would end first."""
+    default = GateSkipConfig.budget_warmup_steps
+    too_short = isinstance(steps, int | float) and steps < default
+    return share_of(WARMUP_SHARE, steps) if gated and too_short else default

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from megaplug.config.checking import Section, option
 
 LOWEST_BUDGET = 0.01
+WARMUP_SHARE = 0.4  # of a run's steps, as in conf/gateskip/model_wide.yaml
 
 
 @dataclass
@@ -18,7 +19,8 @@ class GateSkipConfig(Section):
     budget_end: float = option(0.8, at_least=0, at_most=1)
     """The share kept at last; a budget is never below 0.01."""
     budget_warmup_steps: int = 1000
-    """Steps from the one to the other; 0 or less starts at the end."""
+    """Steps from the one to the other; 0 or less starts at the end. If it is not set, a run of
+    under 1000 steps takes 40% of them."""
     _: KW_ONLY
     enabled: bool = True
     """Adds the gates."""
@@ -55,7 +57,7 @@ class GateSkipConfig(Section):
         return max(LOWEST_BUDGET, self.budget_start - fall)
 
     def shortfall(self, steps: int) -> str | None:
-        """A warning, if so many steps end before the budget has fallen."""
+        """A message, if so many steps end before the budget has fallen."""
         if steps >= self.budget_warmup_steps or self.budget_start == self.budget_end:
             return None
         return (
