@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 
 from megaplug.balance import Balancer
 from megaplug.config import (
@@ -23,12 +24,12 @@ from megaplug.config import (
 )
 from megaplug.config.checking import Block, section
 from megaplug.energy.own_loop import OwnLoopMonitor
-from megaplug.errors import ModelError
+from megaplug.errors import CheckpointError, ModelError
 from megaplug.gateskip.calibration import calibrate
-from megaplug.gateskip.gates import gates_of, install_gates
+from megaplug.gateskip.gates import Gates, gates_of, install_gates
 from megaplug.gateskip.priming import prime
 from megaplug.gateskip.statistics import staged_statistics
-from megaplug.loop_checks import LoopChecks
+from megaplug.loop_checks import ORDER, LoopChecks
 from megaplug.losses.normalisation import StepSize
 from megaplug.models.adapters import base_of
 from megaplug.objective import Objective
@@ -38,6 +39,10 @@ log = logging.getLogger(__name__)
 
 GATE_LR = OptimConfig().gate_lr
 Batches = Sequence[Mapping[str, Tensor]] | Mapping[str, Tensor]  # several, or one
+_DEFAULT_WARMUP = (
+    "The budget reaches gateskip.budget_end=%g only after %d steps, so a shorter run ends with a "
+    "model that skips less. Set gateskip.budget_warmup_steps, to about 40%% of your steps."
+)
 
 
 class Attachment:
@@ -52,6 +57,7 @@ class Attachment:
         self._objective = objective
         self._monitor = monitor
         self._checks = checks
+        self._is_own_loop = False  # our trainer ends its steps with `queue_end_step`
 
     @property
     def steps_done(self) -> int:
@@ -72,6 +78,7 @@ class Attachment:
 
     def parameter_groups(self, gate_lr: float = GATE_LR) -> list[dict[str, Any]]:
         """For an optimizer: what is trained, with the gates apart. Call it after sharding."""
+        self._checks.require_trainable_gates()
         gates = [] if self.gates is None else list(self.gates.parameters())
         known = set(map(id, gates))
         rest = [p for p in self._model.parameters() if p.requires_grad and id(p) not in known]
@@ -86,6 +93,16 @@ class Attachment:
         return {"steps_done": self.steps_done, "gates": self.gates and self.gates.progress()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["gates"] is None and self.gates is not None:
+            raise CheckpointError(
+                "This checkpoint was saved without gates, so a run with gates cannot resume from "
+                "it. Load its weights, and start a new run."
+            )
+        if state["gates"] is not None and self.gates is None:
+            raise CheckpointError(
+                "This checkpoint was saved with gates, and its weights need them. Attach with "
+                "the gateskip settings of its run."
+            )
         self.steps_done = state["steps_done"]
         if self.gates is not None:
             self.gates.resume(state["gates"])
@@ -110,9 +127,9 @@ class Attachment:
 
         Call it once a step on every rank, after the optimizer's. The throttler may pause here.
         """
-        metrics = self.queue_end_step()[1]()
-        self._checks.end_step(tokens := int(metrics["train/tokens"]))
+        metrics, self._is_own_loop = self.queue_end_step()[1](), True
         if self._monitor is not None:
+            tokens = int(metrics["train/tokens"])
             metrics |= self._monitor.end_step(self.steps_done, tokens, self._model.device)
         return metrics
 
@@ -127,6 +144,7 @@ class Attachment:
 
         `finite` says whether the gradients are. If they or the loss are not, only the budget moves.
         """
+        self._checks.on_step_end()
         self.steps_done += 1
         sound, terms = self._objective.end_step()
         sound = sound if finite is None else sound & finite
@@ -146,7 +164,7 @@ class Attachment:
         """
         if (gates := self.gates) is None:
             return 1.0
-        if self._checks.has_steps and (shortfall := gates.config.shortfall(self.steps_done)):
+        if self._is_own_loop and (shortfall := gates.config.shortfall(self.steps_done)):
             log.warning("%s", shortfall)
         return calibrate(self._model, gates, _listed(batches))
 
@@ -173,9 +191,10 @@ def attach(
         loss: how the cross-entropy is normalised, and how routers are balanced.
         throttle: reads the GPU's power from the second step on, and may act on it.
     """
-    model = base_of(model)
+    wrapped, model = model, base_of(model)
     if _is_ours(inspect.unwrap(model.forward, stop=_is_ours)):
         raise ModelError("This model is attached already. Call attach once, with every technique.")
+    warmup_is_default = has_default_warmup(gateskip)
     gateskip = _given("gateskip", GateSkipConfig, gateskip)
     chunk_loss = _given("chunk_loss", ChunkLossPlanConfig, chunk_loss)
     loss = _given("loss", LossArguments, loss) or LossArguments()
@@ -185,16 +204,45 @@ def attach(
     monitor = OwnLoopMonitor(throttle) if throttle and throttle.enabled else None
     learning = None
     if gateskip is not None and gateskip.enabled:
-        if any(isinstance(module, FSDPModule) for module in model.modules()):
-            log.warning("The model is sharded already, and its gates will not be. Attach first.")
+        if gates_of(model) is None or gateskip.distill_weight:
+            _require_undistributed(wrapped)
         teacher = Teacher(model, gateskip.distill_weight) if gateskip.distill_weight else None
-        learning = install_gates(model, gateskip)
+        # Gates that came with the model may have been frozen with the rest of it.
+        learning = install_gates(model, gateskip).requires_grad_(True)
         objective.teacher = teacher
+        # The commands rehearse on the meta device, and they know the length of their run.
+        if warmup_is_default and gateskip.shortfall(0) and model.device.type != "meta":
+            log.warning(_DEFAULT_WARMUP, gateskip.budget_end, gateskip.budget_warmup_steps)
     objective.gates = gates_of(model)
     if objective.routers:
         objective.balancer = Balancer(model, objective.routers, loss.router_bias_update_rate)
-    model.forward = objective
-    return Attachment(model, objective, monitor, LoopChecks(learning))
+    checks = _loop_checks(model, objective, learning)
+    objective.on_pass, model.forward = checks.on_pass, objective
+    return Attachment(model, objective, monitor, checks)
+
+
+def has_default_warmup(gateskip: GateSkipConfig | Mapping[str, Any] | None) -> bool:
+    """Whether the user has left the budget's warm-up unset, as far as that can be told."""
+    if isinstance(gateskip, GateSkipConfig):
+        return gateskip.budget_warmup_steps == GateSkipConfig.budget_warmup_steps
+    return isinstance(gateskip, Mapping) and "budget_warmup_steps" not in gateskip
+
+
+def _require_undistributed(model: Any) -> None:
+    wrappers = FSDPModule, FullyShardedDataParallel, DistributedDataParallel
+    if any(isinstance(module, wrappers) for module in model.modules()):
+        raise ModelError(
+            "The model is sharded or wrapped in DDP already, so each rank would train gates of "
+            f"its own. {ORDER}"
+        )
+
+
+def _loop_checks(model: Any, objective: Objective, learning: Gates | None) -> LoopChecks:
+    adds_terms = learning is not None or bool(objective.router_coef or objective.options.z_loss)
+    moves = objective.balancer is not None and bool(objective.balancer.bias_rate)
+    if learning is not None:
+        moves |= learning.config.mask_in_training or learning.config.shortfall(0) is not None
+    return LoopChecks(model, learning, needs_loss=adds_terms, needs_end_step=moves)
 
 
 def _listed(batches: Batches) -> Sequence[Mapping[str, Tensor]]:

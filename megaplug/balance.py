@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from megaplug import ranks
+from megaplug.errors import TrainingError
 from megaplug.models.positions import real_positions, tokens_of
 from megaplug.models.routers import Router, add_selection_biases
-from megaplug.models.routing import Rule, balance_loss, count_loads, shares
+from megaplug.models.routing import balance_loss, count_loads, shares
 from megaplug.models.structure import find_blocks, named_arguments
 from megaplug.transfers import Staged
 
@@ -35,12 +36,22 @@ class _Pass:
 class _Watch:
     """The hook on one router. It knows nothing of its layer, so compiled blocks can share code."""
 
-    def __init__(self, rule: Rule) -> None:
-        self.rule, self.open = rule, False
+    def __init__(self, router: Router) -> None:
+        self.rule, self.open = router.rule, False
+        held = [*router.module.named_parameters(), *router.module.named_buffers()]
+        exact = (name for name, t in held if t is router.bias and t.dtype == torch.float32)
+        self.fp32_bias = next(exact, None)  # its name in the router
         self.seen: tuple[Tensor, Tensor] | None = None
 
-    def note(self, _: nn.Module, args: Any, output: Any) -> Any:
+    def note(self, module: nn.Module, args: Any, output: Any) -> Any:
         logits, weights, chosen = output
+        watched = self.fp32_bias is not None and torch.is_grad_enabled()
+        if watched and getattr(module, str(self.fp32_bias)).element_size() < 4:
+            raise TrainingError(
+                "The routers' selection biases were cast to half precision after attach, which "
+                "changes the experts that are chosen. Pass them to fully_shard as ignored_params, "
+                "and call model.to(dtype) before attach."
+            )
         # A compiled block must be the same code when it is recomputed, which stops short of this.
         if torch.compiler.is_compiling() or self.open:
             self.seen = logits, chosen
@@ -62,7 +73,6 @@ class Balancer:
         self._this_step: Loads = {}
         self._measured: Loads | None = None
         self._pass: _Pass | None = None
-        self._watches = [_Watch(router.rule) for router in routers]
         self._hands_over = False
 
         if bias_rate:
@@ -70,12 +80,14 @@ class Balancer:
         decoder, _ = find_blocks(model)
         decoder.register_forward_pre_hook(self._open_pass, with_kwargs=True)
         decoder.register_forward_hook(self._close_pass)
-        for router, watch in zip(routers, self._watches, strict=True):
-            router.module.register_forward_hook(watch.note)
+        for router in routers:
             if (bias := router.bias) is not None:
                 bias.requires_grad_(False)
                 if bias_rate:  # in bf16 a step of 0.001 is lost on any bias above 0.25
                     bias.data = bias.data.float()
+        self._watches = [_Watch(router) for router in routers]
+        for router, watch in zip(routers, self._watches, strict=True):
+            router.module.register_forward_hook(watch.note)
 
     @property
     def last_step(self) -> Loads:

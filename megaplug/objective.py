@@ -22,6 +22,8 @@ from megaplug.kernels.distillation import token_terms
 from megaplug.kernels.head_loss import LogitRule
 from megaplug.losses import normalisation
 from megaplug.losses.chunked import LossOptions, staged_count, weighted_cross_entropy
+from megaplug.losses.evaluation_calls import trainer_wants_logits
+from megaplug.losses.own_loss import OwnLossCheck
 from megaplug.models.head import find_head, find_rule, has_plain_loss, run_to_head
 from megaplug.models.positions import keep_documents_apart
 from megaplug.models.routers import Router, find_routers
@@ -52,14 +54,14 @@ class Objective:
         self._own_forward = model.forward
         self.loss_type = loss.loss_type
         self.routers = find_routers(model)
-        self.router_coef = _router_coefficient(model.config, self.routers, loss)
+        self.router_coef = _router_coefficient(model, self.routers, loss)
         self.per_router = loss.router_aux_loss_type == "per_router"
         self.plan = plan
         self.head = find_head(model, plan.apply_module) if plan else None
         rule = None if self.head is None else find_rule(model, self.head)
         self.options = LossOptions(rule or LogitRule(), loss.z_loss_coef)
-        if loss.loss_type == "raw":
-            _require_plain_loss(model)
+        plain = has_plain_loss(model) if loss.loss_type == "raw" else True
+        self._own_loss = OwnLossCheck(model, plain)
         self.gates: Gates | None = None
         self.balancer: Balancer | None = None
         self.teacher: Teacher | None = None
@@ -67,12 +69,16 @@ class Objective:
         self.token_losses = torch.empty(0)  # (batch, seq) of the latest call, 0 without a target
         self._device = model.device
         self._sums: Tensor | None = None
-        self._warned = False
+        # Told of each pass with gradients, and of its loss if it had labels.
+        self.on_pass: Callable[[Tensor | None], None] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = named_arguments(self._own_forward, args, kwargs)
         if inputs.get("labels") is None:
-            return self._own_forward(*args, **kwargs)
+            output = self._own_forward(*args, **kwargs)
+            self._tell(None)
+            return output
+        self._own_loss.settle(self._own_forward)
         targets, tokens = normalisation.targets_of(inputs), normalisation.real_tokens(inputs)
         del inputs["labels"]
         inputs.pop("shift_labels", None)
@@ -86,9 +92,10 @@ class Objective:
             inputs["output_router_logits"] = True
 
         scales = normalisation.scales(self.loss_type, targets, tokens, self.step, items)
+        chunked = self.plan is not None and not trainer_wants_logits()
         with self.gates.masking() if self.gates else nullcontext():  # the penalty needs all gates
             output, loss, divergences = self._token_loss(
-                inputs, targets, scales.token_weights, count
+                inputs, targets, scales.token_weights, count, chunked
             )
         cross_entropy = loss = loss * scales.cross_entropy
         sparsity, router, z_loss, divergence = loss.new_zeros(4)
@@ -123,7 +130,8 @@ class Objective:
             sums = torch.stack([term.detach().double() for term in terms])
             self._sums = sums if self._sums is None else self._sums + sums
         self._device = loss.device
-        output = dataclasses.replace(output, loss=loss, logits=None if self.plan else output.logits)
+        self._tell(loss)
+        output = dataclasses.replace(output, loss=loss, logits=None if chunked else output.logits)
         return output.to_tuple() if as_tuple else output
 
     def end_step(self) -> tuple[Tensor, Callable[[], dict[str, float]]]:
@@ -149,13 +157,22 @@ class Objective:
 
         return sums[0].isfinite() & (sums[-2] > 0), read
 
+    def _tell(self, loss: Tensor | None) -> None:
+        if self.on_pass is not None and torch.is_grad_enabled():
+            self.on_pass(loss)
+
     def _token_loss(
-        self, inputs: dict[str, Any], targets: Tensor, weights: Tensor, count: Staged | int | None
+        self,
+        inputs: dict[str, Any],
+        targets: Tensor,
+        weights: Tensor,
+        count: Staged | int | None,
+        chunked: bool,
     ) -> tuple[Any, Tensor, Tensor]:
         """Runs the model. Returns its output, the weighted sum of the tokens' losses, and their
         divergences from the teacher, who is asked only for the sake of a gradient."""
         teacher = self.teacher if torch.is_grad_enabled() else None
-        if self.head is not None and self.plan is not None:
+        if chunked and self.head is not None and self.plan is not None:
             output, hidden = run_to_head(self._own_forward, self.head, inputs, self.options.rule)
             total, losses, divergences = weighted_cross_entropy(
                 hidden.flatten(0, 1),
@@ -197,57 +214,43 @@ class Objective:
                 "Set model.loss_cfg.router_aux_loss_coef=0."
             )
         cut_off = torch.is_grad_enabled() and not balance.requires_grad
-        if (
-            cut_off
-            and not self._warned
-            and any(r.module.weight.requires_grad for r in self.routers)
-        ):
-            self._warned = True
-            log.warning(
+        if cut_off and any(router.module.weight.requires_grad for router in self.routers):
+            raise TrainingError(
                 "Reentrant gradient checkpointing cuts the routers off from their balance loss. "
                 "Pass gradient_checkpointing_kwargs={'use_reentrant': False}."
             )
         return balance.float()
 
 
-def _require_plain_loss(model: Any) -> None:
-    plain, name = has_plain_loss(model), type(model).__name__
-    if plain is None:
-        log.warning(
-            "The loss is the next tokens' cross-entropy. %s's own may differ: it cannot be tried.",
-            name,
-        )
-    elif not plain:
-        raise UnsupportedModelError(
-            f"The loss of {name} is not the next tokens' cross-entropy alone, and loss_type=raw "
-            "would not reproduce it. Set model.loss_cfg.loss_type=default to train on that, and "
-            "z_loss_coef if the rest is a z-loss."
-        )
-
-
-def _router_coefficient(config: Any, routers: list[Router], loss: LossArguments) -> float:
+def _router_coefficient(model: Any, routers: list[Router], loss: LossArguments) -> float:
     """The weight of the router term. Options that the model's routers cannot serve are refused."""
     coefficient, per_router = loss.router_aux_loss_coef, loss.router_aux_loss_type == "per_router"
+    config, rate = model.config, loss.router_bias_update_rate
     # A dense K2-Horizon has the keys of a sparse one.
     has_formula = hasattr(config, "output_router_logits") and getattr(config, "sparse_layers", True)
     if not routers and not has_formula:
-        if coefficient or loss.router_bias_update_rate:
-            key = "router_aux_loss_coef" if coefficient else "router_bias_update_rate"
-            log.warning("%s has no effect: this model has no routers.", key)
+        if not (coefficient or rate):
+            return 0.0
+        key = "router_aux_loss_coef" if coefficient else "router_bias_update_rate"
+        if any("expert" in name for name, _ in model.named_parameters()):
+            raise UnsupportedModelError(
+                f"The experts of {config.model_type} cannot be balanced: it has no balance loss of "
+                f"its own, and its routers are of an unknown kind. Set model.loss_cfg.{key}=0."
+            )
+        log.warning("%s has no effect: this model has no routers.", key)  # nothing is unbalanced
         return 0.0
-    if not routers and (per_router or loss.router_bias_update_rate):
+    if not routers and (per_router or rate):
         raise UnsupportedModelError(
             f"The routers of {config.model_type} do not choose the best k under a softmax or a "
             "sigmoid. Set model.loss_cfg.router_aux_loss_type=model and "
             "model.loss_cfg.router_bias_update_rate=0."
         )
-    if not has_formula and not per_router:
-        if coefficient:
-            log.warning(
-                "router_aux_loss_coef has no effect: this model has no balance loss of its own. "
-                "router_aux_loss_type=per_router gives it one."
-            )
-        return 0.0
+    if coefficient and not has_formula and not per_router:
+        raise UnsupportedModelError(
+            f"{config.model_type} has no balance loss of its own for router_aux_loss_coef to "
+            "weigh. Set model.loss_cfg.router_aux_loss_type=per_router to give it one, or "
+            "model.loss_cfg.router_aux_loss_coef=0."
+        )
     if loss.loss_type == "raw" and not coefficient and has_formula and config.output_router_logits:
         return float(getattr(config, "router_aux_loss_coef", 0.0))  # part of the model's own loss
     return coefficient

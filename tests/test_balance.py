@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach, load, save
 from megaplug.balance import describe
-from megaplug.errors import UnsupportedModelError
+from megaplug.errors import TrainingError, UnsupportedModelError
 from megaplug.models.routers import find_routers
 from megaplug.models.routing import Rule
 from tests import k2, tiny
@@ -225,11 +225,25 @@ def test_a_copy_made_in_mid_step_counts_for_itself():
     assert handle.expert_loads["0.mlp"].sum() == 16
 
 
-def test_reentrant_recomputation_is_warned_of(caplog):
+def test_reentrant_recomputation_is_refused():
     model, handle = attached("k2", 0.1, "per_router")
     model.gradient_checkpointing_enable({"use_reentrant": True})
-    run_step(model, handle, [tiny.batch([8])] * 2)
-    assert caplog.text.count("cuts the routers off") == 1
+    with pytest.raises(TrainingError, match="cuts the routers off"):
+        run_step(model, handle, [tiny.batch([8])])
+
+
+def test_a_coefficient_that_would_leave_experts_unbalanced_is_refused(monkeypatch):
+    def without_own_loss(model):
+        for holder in (model.config, type(model.config)):
+            if "output_router_logits" in vars(holder):
+                monkeypatch.delattr(holder, "output_router_logits")
+        return model
+
+    loss = LossArguments("default", 0.1)
+    with pytest.raises(UnsupportedModelError, match="router_aux_loss_type=per_router"):
+        attach(without_own_loss(build("deepseek_v3")), loss=loss)
+    with pytest.raises(UnsupportedModelError, match="cannot be balanced"):
+        attach(without_own_loss(build("ernie4_5_moe")), loss=loss)
 
 
 @each_formula

@@ -212,6 +212,22 @@ def test_raw_refuses_a_model_whose_own_loss_has_another_term():
     attach(model, loss=LossArguments("default"))
 
 
+def test_a_model_that_needs_its_weights_to_be_tried_is_tried_at_its_first_pass():
+    def attached(z_loss):
+        model = tiny.model()
+        model.lm_head, plain = torch.nn.Sequential(model.lm_head), model.loss_function
+        model.loss_function = lambda logits, **rest: (
+            plain(logits, **rest) + z_loss * logits.square().mean()
+        )
+        attach(model)
+        return model
+
+    batch = tiny.batch([9, 4])
+    torch.testing.assert_close(attached(0)(**batch).loss, tiny.model()(**batch).loss)
+    with pytest.raises(UnsupportedModelError, match="would not reproduce it"):
+        attached(0.01)(**batch)
+
+
 @either_way
 def test_the_z_loss_joins_the_loss_and_is_reported_apart(plan):
     stock, ours, batch = tiny.model(), tiny.model(), tiny.batch([9, 4])

@@ -25,7 +25,7 @@ from megaplug.errors import ConfigError, TrainingError
 from megaplug.gateskip.budgets import nearest_budget
 from megaplug.gateskip.passes import Pass
 from megaplug.gateskip.sampling import READ_TOKENS, Price, learning_only, logistic_noise, samples
-from megaplug.gateskip.site import Site, VectorSite
+from megaplug.gateskip.site import Given, Site, VectorSite
 from megaplug.gateskip.skipping import Skipper, way_to_skip
 from megaplug.gateskip.tally import Tally
 from megaplug.models.positions import real_and_first
@@ -85,7 +85,8 @@ class Gates(nn.Module):
         if self.weight.dtype != torch.float32:
             raise TrainingError(
                 f"The gates were cast to {self.weight.dtype}. Before sharding the model, give them "
-                "a unit of their own with no mixed precision: fully_shard(handle.gates)."
+                "a unit of their own with no mixed precision: fully_shard(handle.gates). The "
+                "Trainer's own FSDP cannot do that, so use it in fp32, or use DDP."
             )
         return self.weight.clone(), self.bias.clone()  # FSDP may free them when this returns
 
@@ -257,15 +258,23 @@ class Gates(nn.Module):
         inner = ("output_attentions", "output_router_logits")
         return not any(inputs.get(name) or getattr(decoder.config, name, False) for name in inner)
 
-    def _close_pass(self, *_: Any) -> None:
+    def _close_pass(self, decoder: Any, args: Any, output: Any) -> None:
         if (current := self._pass) is None:
             return
         current.collect(self.sites)
+        if not torch.compiler.is_compiling() and output[0].requires_grad:
+            given = [site.given for site in self.sites]
+            output[0].register_hook(lambda _: self._hand_back(given))
         tally = self._measured
         if tally is None and torch.is_grad_enabled():
             tally = self._this_step = self._this_step or self._new_tally()
         if tally is not None:
             current.add_to(tally)
+
+    def _hand_back(self, given: list[Given | None]) -> None:
+        """A pass's recomputation needs its own masks, and another pass may have run since."""
+        for site, its_own in zip(self.sites, given, strict=True):
+            site.given, site.way = its_own, None
 
     def _end_skipping(self, *_: Any) -> None:
         if not self._continued:

@@ -1,6 +1,6 @@
 """GateSkip, the chunked loss and the throttler in transformers' `Trainer`."""
 
-import logging
+import dataclasses
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,14 +10,13 @@ import torch
 import transformers
 
 from megaplug import ranks
-from megaplug.attachment import GATE_LR, attach
-from megaplug.errors import ConfigError, refuse_newer_format
+from megaplug.attachment import GATE_LR, attach, has_default_warmup
+from megaplug.config.checking import section
+from megaplug.config.gateskip import WARMUP_SHARE, GateSkipConfig
+from megaplug.errors import CheckpointError, ConfigError, refuse_newer_format
 from megaplug.models.adapters import has_adapters
 
-log = logging.getLogger(__name__)
-
 STATE_VERSION = 1
-WARMUP_SHARE = 0.4  # of the steps, as in conf/gateskip/model_wide.yaml
 _STATE = "megaplug"  # its key in a checkpoint's trainer_state.json
 
 
@@ -25,15 +24,18 @@ class TrainerCallback(transformers.TrainerCallback):
     """Attaches to the model at once, and makes the handle's calls for the `Trainer`.
 
     `gate_lr` is the gates' peak learning rate, or None to leave that to the optimizer. The other
-    keywords are `attach`'s. If `gateskip` is a mapping without `budget_warmup_steps`, the budget
-    falls over a share of the `Trainer`'s steps.
+    keywords are `attach`'s. Unless `gateskip` sets `budget_warmup_steps`, the budget falls over a
+    share of the `Trainer`'s steps. A dataclass keeps its default in a run that is long enough.
     """
 
     def __init__(self, model: Any, *, gate_lr: float | None = GATE_LR, **techniques: Any) -> None:
+        given: Any = techniques.get("gateskip")
+        self._sizes_warmup, self._is_mapping = has_default_warmup(given), isinstance(given, Mapping)
+        if self._sizes_warmup:  # in a copy, once the run's length is known
+            config = section("gateskip", GateSkipConfig, given)
+            techniques["gateskip"] = dataclasses.replace(config, budget_warmup_steps=1)
         self.handle = attach(model, **techniques)
         self._model, self._gate_lr = model, gate_lr
-        given = techniques.get("gateskip")
-        self._sizes_warmup = isinstance(given, Mapping) and "budget_warmup_steps" not in given
         self._gate_factor = 1.0
         self._before_step: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._unlogged: dict[str, float] = {}
@@ -49,14 +51,19 @@ class TrainerCallback(transformers.TrainerCallback):
         if (gates := self.handle.gates) is not None:
             groups = parts["optimizer"].param_groups
             found = [group for group in groups if any(p is gates.bias for p in group["params"])]
-            if not found:
-                raise ConfigError("The optimizer lacks the gates. Make it after this callback.")
+            if not found or not gates.bias.requires_grad:
+                raise ConfigError(
+                    "The optimizer lacks the gates, or they are frozen. The order is: "
+                    "get_peft_model, this callback, and then the optimizer."
+                )
             peak = found[0].get("initial_lr", found[0]["lr"])
             self._gate_factor = self._gate_lr / peak if self._gate_lr is not None and peak else 1.0
             if self._sizes_warmup:
-                gates.config.budget_warmup_steps = max(1, int(WARMUP_SHARE * state.max_steps))
+                gates.config.budget_warmup_steps = self._warmup_for(state.max_steps)
             elif shortfall := gates.config.shortfall(state.max_steps):
-                log.warning("%s", shortfall)
+                raise ConfigError(
+                    f"{shortfall} Set it to at most {state.max_steps}, or leave it out."
+                )
         if state.global_step:
             self._resume(state)
 
@@ -78,6 +85,7 @@ class TrainerCallback(transformers.TrainerCallback):
         # The Trainer has a `loss` and a `train/` of its own.
         self._unlogged = {key.removeprefix("train/"): value for key, value in metrics.items()}
         del self._unlogged["loss"]
+        self._forget_early_best(state)
         self._note_state(state)  # at every step, since a later callback may yet ask for a save
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
@@ -107,6 +115,17 @@ class TrainerCallback(transformers.TrainerCallback):
         if batches:
             self.handle.calibrate(batches)
 
+    def _warmup_for(self, steps: int) -> int:
+        default = GateSkipConfig.budget_warmup_steps
+        keeps_default = not self._is_mapping and steps >= default
+        return default if keeps_default else max(1, int(WARMUP_SHARE * steps))
+
+    def _forget_early_best(self, state: Any) -> None:
+        """A model that skips less scores better, so only those at `budget_end` may compete."""
+        gates, best_step = self.handle.gates, state.best_global_step or state.global_step - 1
+        if gates is not None and gates.config.shortfall(best_step):
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+
     def _note_state(self, state: Any) -> None:
         """Of a model with adapters the Trainer saves those alone, so the gates go in here."""
         saved = {"format_version": STATE_VERSION, "handle": self.handle.state_dict()}
@@ -117,14 +136,19 @@ class TrainerCallback(transformers.TrainerCallback):
         state.stateful_callbacks[_STATE] = saved
 
     def _resume(self, state: Any) -> None:
+        gates = self.handle.gates
         if (saved := state.stateful_callbacks.get(_STATE)) is None:
-            log.warning("This checkpoint was saved without megaplug, so the gates start anew.")
+            if gates is not None:
+                raise CheckpointError(
+                    "This checkpoint was saved without megaplug.TrainerCallback, so it lacks the "
+                    "gates' state. Load its weights, and train without resume_from_checkpoint."
+                )
+            self.handle.steps_done = state.global_step
             return
         refuse_newer_format("The checkpoint", saved["format_version"], STATE_VERSION, ConfigError)
-        gates = self.handle.gates
         if gates is not None and self._sizes_warmup and "warmup_steps" in saved:
             # Sized anew for a longer run, the warm-up would raise the budget again.
-            gates.config.budget_warmup_steps = saved["warmup_steps"]
+            gates.config.budget_warmup_steps = min(saved["warmup_steps"], state.max_steps)
         self.handle.load_state_dict(saved["handle"])
         if gates is not None and "gates" in saved:
             gates.load_state_dict({name: torch.tensor(v) for name, v in saved["gates"].items()})

@@ -6,7 +6,7 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 import megaplug
-from megaplug.errors import ConfigError
+from megaplug.errors import CheckpointError, ConfigError, TrainingError
 from tests import tiny
 from tests.app.commands import wandb_history
 from tests.plugins.loops import arguments, loaded, logged_by
@@ -54,17 +54,19 @@ def test_a_run_resumed_for_longer_keeps_its_budgets_schedule(model_path, tmp_pat
     assert longer == pytest.approx(short + [0.8] * 5)
 
 
-def test_the_best_model_comes_back_with_its_own_gates_and_budget(model_path, tmp_path):
+def test_the_best_model_is_the_best_at_budget_end_and_has_its_own_gates(model_path, tmp_path):
     def gates_after(steps, **more):
         model, rows = adapted(*loaded(model_path))
         settings = arguments(tmp_path / str(steps), max_steps=steps, **more)
-        trainer_of(model, rows, settings, eval_dataset=rows[:4]).train()
+        trainer = trainer_of(model, rows, settings, eval_dataset=rows[:4])
+        trainer.compute_metrics = lambda _: {"step": trainer.state.global_step}
+        trainer.train()
         return model.gateskip
 
-    each = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
-    worst = {"metric_for_best_model": "eval_loss", "greater_is_better": True}  # so, the first
-    best, expected = gates_after(4, load_best_model_at_end=True, **each, **worst), gates_after(2)
-    assert best.budget == expected.budget > 0.8
+    each = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    earliest = {"metric_for_best_model": "step", "greater_is_better": False}
+    best, expected = gates_after(5, load_best_model_at_end=True, **each, **earliest), gates_after(3)
+    assert best.budget == expected.budget == 0.8
     torch.testing.assert_close(best.state_dict(), expected.state_dict())
 
 
@@ -111,15 +113,54 @@ def test_what_would_silently_go_wrong_is_refused(model_path, tmp_path):
         trainer_of(model, rows, arguments(tmp_path), optimizers=(early, None)).train()
     with pytest.raises(ConfigError, match="label_smoothing_factor"):
         trainer_of(*loaded(model_path), arguments(tmp_path, label_smoothing_factor=0.1)).train()
+    own = {"compute_loss_func": lambda output, *_, **__: output.logits.mean()}
+    with pytest.raises(TrainingError, match="Call the model with labels"):
+        trainer_of(*loaded(model_path), arguments(tmp_path), **own).train()
+    model, rows = loaded(model_path)
+    plug = megaplug.TrainerCallback(model, gateskip={})
+    with pytest.raises(ConfigError, match="frozen"):
+        Trainer(adapted(model, rows)[0], arguments(tmp_path), None, rows, callbacks=[plug]).train()
+
+
+def test_a_checkpoint_without_the_gates_state_is_refused(model_path, tmp_path):
+    model, rows = adapted(*loaded(model_path))
+    settings = arguments(tmp_path, save_only_model=True)
+    Trainer(model, settings, train_dataset=rows, callbacks=[SavingAtTwo]).train()
+    with pytest.raises(CheckpointError, match="lacks the gates' state"):
+        trainer_of(*adapted(*loaded(model_path)), settings).train(str(tmp_path / "checkpoint-2"))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_evaluation_has_logits_if_it_reads_them_and_is_chunked_otherwise(
+    model_path, tmp_path, lora
+):
+    model, rows = adapted(*loaded(model_path)) if lora else loaded(model_path)
+    trainer, tokens = trainer_of(model, rows, arguments(tmp_path), eval_dataset=rows[:4]), []
+    with torch.no_grad():
+        expected = model.eval()(torch.stack([row["input_ids"] for row in rows[:4]])).logits
+    head = model.get_output_embeddings()
+    head.register_forward_hook(lambda _, args, __: tokens.append(args[0].shape[1]))
+    loss = trainer.evaluate()["eval_loss"]
+    assert tokens == [0]
+
+    predicted = torch.from_numpy(trainer.predict(rows[:4]).predictions)
+    torch.testing.assert_close(predicted, expected, atol=1e-4, rtol=0)
+    trainer.preprocess_logits_for_metrics = lambda logits, _: logits.amax(-1)
+    trainer.compute_metrics = lambda seen: {"top": seen.predictions.mean()}
+    metrics = trainer.evaluate()
+    assert metrics["eval_top"] == pytest.approx(expected.amax(-1).mean().item(), rel=1e-5)
+    assert metrics["eval_loss"] == pytest.approx(loss, rel=1e-5)
 
 
 def test_the_budget_falls_within_the_run_unless_it_is_told_otherwise(model_path, tmp_path, caplog):
-    def budgets(**gates):
+    def budgets(gates):
         trainer = trainer_of(*loaded(model_path), arguments(tmp_path), gates)
         trainer.train()
         return [step["gateskip/budget"] for step in logged_by(trainer)]
 
-    assert budgets(mask_in_training=True) == pytest.approx([0.9, 0.8, 0.8, 0.8, 0.8])
-    assert "short of" not in caplog.text
-    assert budgets(budget_warmup_steps=10)[-1] == pytest.approx(0.9)
-    assert "short of gateskip.budget_end" in caplog.text
+    for unset in ({"mask_in_training": True}, config := megaplug.GateSkipConfig()):
+        assert budgets(unset) == pytest.approx([0.9, 0.8, 0.8, 0.8, 0.8])
+    assert config.budget_warmup_steps == 1000
+    assert "budget_end" not in caplog.text
+    with pytest.raises(ConfigError, match=r"short of gateskip\.budget_end.* at most 5"):
+        budgets({"budget_warmup_steps": 10})
