@@ -15,6 +15,8 @@ from megaplug.errors import ControlError
 
 log = logging.getLogger(__name__)
 
+_LEFT_LOCKED = "its clocks stay as someone else has set them since; `nvidia-smi -rgc` unlocks them"
+
 
 class Actuator(abc.ABC):
     """Any thread may call it. It changes nothing before `take`, or after `release`."""
@@ -48,7 +50,11 @@ class Actuator(abc.ABC):
     def set(self, speed: float) -> None:
         """Goes to the lowest rung that is at least this fast."""
         with self._lock:
-            if self._rung is None or speed == self._asked:
+            if self._rung is None:
+                return
+            if self._was_overruled():
+                raise ControlError("someone else has set its clocks")
+            if speed == self._asked:
                 return
             rung = sum(one >= speed - 1e-9 for one in self.speeds[1:])
             if rung != self._rung:
@@ -62,7 +68,8 @@ class Actuator(abc.ABC):
             self._change = self._record = self._rung = None
             try:
                 if change is not None:
-                    log.info("The GPU is released: %s.", undo(self._gpu, change))
+                    done = _LEFT_LOCKED if self._was_overruled() else undo(self._gpu, change)
+                    log.info("The GPU is released: %s.", done)
                     if record is not None:
                         record.clear()
             except ControlError as error:
@@ -77,6 +84,10 @@ class Actuator(abc.ABC):
         if self._record is not None:
             self._record.write(change)
         self._change = change
+
+    def _was_overruled(self) -> bool:
+        """Whether someone has replaced a setting of ours that cannot be read back."""
+        return False
 
     @abc.abstractmethod
     def _prove(self) -> None: ...
@@ -96,10 +107,19 @@ class Clocks(Actuator):
             if self.LOWEST_SPEED * self._mhz[0] <= clock <= self._mhz[-1] / self.LEAST_RATIO:
                 self._mhz.append(clock)
         super().__init__(gpu, [clock / self._mhz[0] for clock in self._mhz])
+        self._overruled = False
+        gpu.watch_clocks()
+
+    def _was_overruled(self) -> bool:
+        self._overruled |= self._gpu.lock_was_replaced()
+        return self._overruled
 
     def _prove(self) -> None:
         if self._gpu.clocks_are_held():
-            raise RefusedError("someone has set its clocks, and NVML could not put that back")
+            raise RefusedError(
+                "it has not reached its highest clock, so someone may have locked it, and NVML "
+                "could not put that back. throttle.actuator=power_limit works beside a lock"
+            )
         self._announce({"clocks_locked": True})
         self._apply(0)
 

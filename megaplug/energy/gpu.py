@@ -7,7 +7,8 @@ from typing import Protocol, runtime_checkable
 import pynvml
 import torch
 
-from megaplug.energy.telemetry import NvmlSensor, Sensor, uuid_of
+from megaplug.energy.clock_watch import ClockWatch
+from megaplug.energy.telemetry import NvmlSensor, Reading, Sensor, uuid_of
 from megaplug.errors import ControlError
 
 _REFUSALS = (
@@ -16,6 +17,7 @@ _REFUSALS = (
     pynvml.NVML_ERROR_NO_PERMISSION,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
 )
+_BY_A_SETTING = 0x2  # nvmlClocksEventReasonApplicationsClocksSetting, which older drivers report
 
 
 class RefusedError(ControlError):
@@ -37,8 +39,14 @@ class Gpu(Sensor, Protocol):
     def clocks_mhz(self) -> list[int]:
         """Those that may be set, from the highest down."""
 
+    def watch_clocks(self) -> None:
+        """From now on, readings also gather the evidence for the next two."""
+
     def clocks_are_held(self) -> bool:
-        """Whether someone's setting keeps them down now."""
+        """Before our lock: whether someone's setting may be keeping them down."""
+
+    def lock_was_replaced(self) -> bool:
+        """After our lock: whether someone else's has taken its place."""
 
     def lock_clocks(self, lowest_mhz: int, highest_mhz: int) -> None: ...
 
@@ -46,6 +54,13 @@ class Gpu(Sensor, Protocol):
 
 
 class NvmlGpu(NvmlSensor):
+    _watch: ClockWatch | None = None
+
+    def read(self) -> Reading:
+        with suppress(pynvml.NVMLError):  # then the clocks count as held
+            self._note_clock()
+        return super().read()
+
     def power_limit_w(self) -> float:
         with _trying("read the power limit"):
             return float(pynvml.nvmlDeviceGetPowerManagementLimit(self._handle)) / 1000
@@ -64,24 +79,38 @@ class NvmlGpu(NvmlSensor):
             memory = max(pynvml.nvmlDeviceGetSupportedMemoryClocks(self._handle))
             return sorted(pynvml.nvmlDeviceGetSupportedGraphicsClocks(self._handle, memory))[::-1]
 
+    def watch_clocks(self) -> None:
+        self._watch = ClockWatch(self.clocks_mhz()[0])
+
     def clocks_are_held(self) -> bool:
-        """NVML cannot read a lock. It does give its reasons for a clock that is below the top."""
         handle, kind = self._handle, pynvml.NVML_CLOCK_GRAPHICS
         with suppress(pynvml.NVMLError):  # newer drivers have no application clocks
             default = pynvml.nvmlDeviceGetDefaultApplicationsClock(handle, kind)
             if pynvml.nvmlDeviceGetApplicationsClock(handle, kind) < default:
                 return True
         with _trying("read what holds the clocks"):
+            self._note_clock()
             reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
-        return bool(reasons & pynvml.nvmlClocksEventReasonApplicationsClocksSetting)
+        return bool(reasons & _BY_A_SETTING) or not (self._watch and self._watch.has_reached_top)
+
+    def lock_was_replaced(self) -> bool:
+        return self._watch is not None and self._watch.shows_another_lock
 
     def lock_clocks(self, lowest_mhz: int, highest_mhz: int) -> None:
         with _trying("lock the clocks"):
             pynvml.nvmlDeviceSetGpuLockedClocks(self._handle, lowest_mhz, highest_mhz)
+        if self._watch is not None:
+            self._watch.expect(highest_mhz)
 
     def unlock_clocks(self) -> None:
         with _trying("unlock the clocks"):
             pynvml.nvmlDeviceResetGpuLockedClocks(self._handle)
+
+    def _note_clock(self) -> None:
+        if self._watch is not None:
+            clock_mhz = pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_GRAPHICS)
+            reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
+            self._watch.note(clock_mhz, has_reason=bool(reasons & ~_BY_A_SETTING))
 
 
 def open_gpu(device: torch.device) -> Sensor:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from megaplug.errors import TelemetryError
 log = logging.getLogger(__name__)
 
 PERIOD_S = 0.1
+AVERAGE_S = 1.0
+_FIRST_THAT_AVERAGES = (8, 6)  # up to the A100, NVML's power is that of an instant
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Reading:
     """What the device does not report is None: utilisation under MIG, energy before Volta."""
 
     time_s: float
-    power_w: float  # the driver's average, over one second on an H100
+    power_w: float  # the mean over the last second
     util_pct: float | None
     temp_c: float
     energy_j: float | None  # the driver's running counter
@@ -44,13 +47,17 @@ class NvmlSensor:
             self._handle, self._shared = _find(uuid)
         except pynvml.NVMLError as error:
             raise TelemetryError(f"NVML cannot open {uuid}: {error}") from None
+        self._instants: deque[tuple[float, float]] | None = None  # times and watts
+        with suppress(pynvml.NVMLError):
+            if pynvml.nvmlDeviceGetCudaComputeCapability(self._handle) < _FIRST_THAT_AVERAGES:
+                self._instants = deque()
 
     def read(self) -> Reading:
-        handle = self._handle
+        handle, now_s = self._handle, time.monotonic()
         try:
             return Reading(
-                time_s=time.monotonic(),
-                power_w=pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
+                time_s=now_s,
+                power_w=self._averaged(now_s, pynvml.nvmlDeviceGetPowerUsage(handle) / 1000),
                 util_pct=None if self._shared else _utilisation(handle),
                 temp_c=pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
                 energy_j=_if_supported(
@@ -60,6 +67,15 @@ class NvmlSensor:
             )
         except pynvml.NVMLError as error:
             raise TelemetryError(f"NVML cannot read the GPU: {error}") from None
+
+    def _averaged(self, now_s: float, power_w: float) -> float:
+        """The guard and the predictor are made for a mean over a second."""
+        if (instants := self._instants) is None:
+            return power_w
+        instants.append((now_s, power_w))
+        while instants[0][0] <= now_s - AVERAGE_S:
+            instants.popleft()
+        return sum(watts for _, watts in instants) / len(instants)
 
     def close(self) -> None:
         try:

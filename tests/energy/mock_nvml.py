@@ -23,6 +23,8 @@ class MockNvml:
         self.errors = {}  # by the function's name without its prefix
         self.power_mw = 650_000
         self.app_clock_mhz = 1980
+        self.capability = 9, 0
+        self.capped_mhz = None  # by its power, if it is
         if not path.exists():
             devices = {f"GPU-{number}": UNTOUCHED for number in range(gpus)}
             path.write_text(json.dumps({"devices": devices, "calls": []}))
@@ -68,7 +70,10 @@ class MockNvml:
             "GetSupportedGraphicsClocks": lambda _, memory: CLOCKS_MHZ[(memory != 2619) * 20 :],
             "GetApplicationsClock": lambda *_: self.app_clock_mhz,
             "GetDefaultApplicationsClock": lambda *_: 1980,
-            "GetCurrentClocksEventReasons": lambda h: 2 if self.device(h)["locked_mhz"] else 4,
+            "GetCudaComputeCapability": lambda _: self.capability,
+            "GetClockInfo": lambda h, _: self._clock_mhz(h),
+            # As in newer drivers, a lock has no reason of its own.
+            "GetCurrentClocksEventReasons": lambda h: 4 * (self._clock_mhz(h) == self.capped_mhz),
             "SetGpuLockedClocks": self._lock,
             "ResetGpuLockedClocks": lambda h: self.set(h, locked_mhz=None),
         }
@@ -78,6 +83,16 @@ class MockNvml:
         patch(torch.cuda, "get_device_properties", _properties)
         patch(gpu, "uuid_of", lambda d: telemetry.uuid_of(torch.device("cuda", d.index or 0)))
         return self
+
+    def list_gpus(self, patch, name, driver, count=1):
+        """Apart from `install`, since the commands stop if PyTorch lacks a listed GPU."""
+        patch(pynvml, "nvmlDeviceGetCount", lambda: count)
+        patch(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: f"GPU-{index}")
+        patch(pynvml, "nvmlDeviceGetName", lambda _: name)
+        patch(pynvml, "nvmlSystemGetDriverVersion", lambda: driver)
+
+    def _clock_mhz(self, handle):
+        return min((self.device(handle)["locked_mhz"] or [1980])[-1], self.capped_mhz or 1980)
 
     def _failing(self, name, function):
         def call(*arguments):

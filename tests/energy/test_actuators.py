@@ -58,16 +58,50 @@ def test_a_limit_that_the_operator_sets_meanwhile_stays(nvml):
     assert records.recorded_uuids() == []
 
 
-@pytest.mark.parametrize("how", ["lock", "application clock"])
-def test_an_operators_clocks_are_not_touched(nvml, how):
-    nvml.set(locked_mhz=[345, 1200] if how == "lock" else None)
-    nvml.app_clock_mhz = 1980 if how == "lock" else 1200
+@pytest.mark.parametrize(
+    ("locked_mhz", "app_clock_mhz", "capped_mhz"),
+    [([345, 1200], 1980, None), ([1965, 1965], 1980, 1700), (None, 1200, None)],
+    ids=["lock", "lock behind the power cap", "application clock"],
+)
+def test_an_operators_clocks_are_not_touched(nvml, locked_mhz, app_clock_mhz, capped_mhz):
+    nvml.set(locked_mhz=locked_mhz)
+    nvml.app_clock_mhz, nvml.capped_mhz = app_clock_mhz, capped_mhz
     actuator = Clocks(NvmlGpu("GPU-0"))
-    with pytest.raises(ControlError, match="someone has set its clocks"):
+    with pytest.raises(ControlError, match="someone may have locked it"):
         actuator.take()
     actuator.set(0.9)
     actuator.release()
     assert len(nvml.calls) == 1
+
+
+def poll(gpu, actuator):
+    for _ in range(20):
+        gpu.read()
+        actuator.set(0.7)
+
+
+def test_a_gpu_that_its_power_slows_is_taken_and_released(nvml):
+    actuator = Clocks(gpu := NvmlGpu("GPU-0"))
+    gpu.read()
+    nvml.capped_mhz = 1200
+    actuator.take()
+    poll(gpu, actuator)
+    assert nvml.device()["locked_mhz"] == [345, 1395]
+    actuator.release()
+    assert nvml.device() == UNTOUCHED
+
+
+@pytest.mark.parametrize("theirs", [[900, 900], [345, 1800]])
+def test_a_lock_that_the_operator_sets_meanwhile_stays(nvml, theirs):
+    actuator = Clocks(gpu := NvmlGpu("GPU-0"))
+    actuator.take()
+    poll(gpu, actuator)
+    nvml.set(locked_mhz=theirs)
+    with pytest.raises(ControlError, match="someone else has set its clocks"):
+        poll(gpu, actuator)
+    actuator.release()
+    assert nvml.device()["locked_mhz"] == theirs
+    assert records.recorded_uuids() == []
 
 
 @both

@@ -1,11 +1,14 @@
 import types
+from unittest import mock
 
 import pynvml
 import pytest
 import torch
 
+from megaplug.energy import telemetry
 from megaplug.energy.telemetry import NvmlSensor, open_sensor
 from megaplug.errors import TelemetryError
+from tests.energy.mock_nvml import MockNvml
 
 
 def failing(code):
@@ -61,3 +64,19 @@ def test_a_real_gpu_gives_plausible_readings():
     sensor.close()
     assert 5 < reading.power_w < 2000
     assert 5 < reading.temp_c < 110
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected_w"), [((7, 5), 250), ((8, 0), 250), ((8, 6), 100), ((9, 0), 100)]
+)
+def test_power_is_a_mean_over_a_second_whoever_takes_it(
+    tmp_path, monkeypatch, capability, expected_w
+):
+    nvml = MockNvml(tmp_path / "gpus.json").install(monkeypatch.setattr)
+    nvml.capability, clock = capability, mock.Mock()
+    monkeypatch.setattr(telemetry, "time", clock)
+    sensor = NvmlSensor("GPU-0")
+    for number, watts in enumerate([700] * 4 + [400, 100] * 4):
+        clock.monotonic.return_value, nvml.power_mw = number / 8, watts * 1000
+        reading = sensor.read()
+    assert reading.power_w == expected_w

@@ -72,8 +72,14 @@ class SimulatedGpu:
     def clocks_mhz(self) -> list[int]:
         return [round(clock) for clock in self.board.curve.clocks_mhz]
 
+    def watch_clocks(self) -> None:
+        pass
+
     def clocks_are_held(self) -> bool:
         return self._asked[0] < self.clocks_mhz()[0]
+
+    def lock_was_replaced(self) -> bool:
+        return False
 
     def lock_clocks(self, lowest_mhz: int, highest_mhz: int) -> None:
         self._ask(highest_mhz, self._asked[1])
