@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megaplug.app import drivers
+from megaplug.app.interfaces import choose_interface
 from megaplug.app.spawning import spawn
 from megaplug.config import ParallelConfig
 from megaplug.errors import ConfigError
@@ -33,14 +35,18 @@ def count_ranks(nproc: int | None) -> int:
         raise ConfigError(
             f"parallel.nproc cannot be {nproc}. Allowed: at most the {gpus} visible GPUs."
         )
+    for index in range(min(gpus, nproc or gpus)):
+        drivers.require_kernels(index)
     return nproc or gpus or 1
 
 
 def local_device(local_rank: int | None = None) -> torch.device:
+    drivers.require_driver()
     if not torch.cuda.is_available():
         return torch.device("cpu")
     if local_rank is None:
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    drivers.require_kernels(local_rank)
     return torch.device("cuda", local_rank)
 
 
@@ -65,7 +71,8 @@ def join_submitit() -> bool:
 @contextmanager
 def joined(config: ParallelConfig) -> Iterator[None]:
     """Ranks that a launcher has started form their group at once, to agree on the run folder."""
-    with _group(local_device(), config) if launched_externally() else nullcontext():
+    device = local_device()  # which refuses an unusable GPU, before there is a run folder
+    with _group(device, config, **_meet(config)) if launched_externally() else nullcontext():
         yield
 
 
@@ -93,6 +100,15 @@ def leave_group() -> None:
     if not launched_externally():
         torch.set_num_threads(torch.get_num_threads() * dist.get_world_size())
     dist.destroy_process_group()
+
+
+def _meet(config: ParallelConfig) -> dict[str, Any]:
+    """What `init_process_group` needs, where the ranks may be on several nodes."""
+    if os.environ["WORLD_SIZE"] in ("1", os.environ.get("LOCAL_WORLD_SIZE")):
+        return {}
+    store, rank, world_size = next(dist.rendezvous("env://", timeout=config.timeout))
+    choose_interface(store, rank, world_size)
+    return {"store": dist.PrefixStore("default_pg", store), "rank": rank, "world_size": world_size}
 
 
 def _as_rank(worker: Worker, config: ParallelConfig, **group: Any) -> None:
