@@ -19,13 +19,16 @@ ARG EXTRAS=llama,lora,optuna
 RUN CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_OPENMP=OFF -DLLAMA_OPENSSL=OFF" \
     pip install --no-cache-dir --constraint /opt/megaplug/constraints.txt "/opt/megaplug[${EXTRAS}]"
 
-# Give your own id, so that the run folders on the host are yours. Ubuntu's user has 1000.
+# Give your own id, so that the run folders on the host are yours. It may be one that the image has
+# already, such as root's.
 ARG UID=1000
 RUN userdel --remove ubuntu \
-    && useradd --create-home --no-log-init --uid "${UID}" megaplug \
+    && useradd --create-home --no-log-init --non-unique --uid "${UID}" megaplug \
     && install --directory --owner megaplug /work /home/megaplug/.cache /home/megaplug/.compiled
 USER ${UID}
+# The records that undo a killed run's GPU settings must outlive its container.
 ENV HOME=/home/megaplug \
+    XDG_STATE_HOME=/home/megaplug/.cache/state \
     TRITON_CACHE_DIR=/home/megaplug/.compiled/triton \
     TORCHINDUCTOR_CACHE_DIR=/home/megaplug/.compiled/inductor
 WORKDIR /work

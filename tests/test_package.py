@@ -1,6 +1,7 @@
 """The project as others install it: from a wheel or a git URL, with no extras, or in Docker."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -107,3 +108,20 @@ def test_every_direct_dependency_is_pinned():
 @pytest.mark.skipif(not shutil.which("hadolint"), reason="needs hadolint")
 def test_hadolint_finds_nothing():
     subprocess.run(["hadolint", "--failure-threshold", "style", DOCKERFILE], check=True)
+
+
+@pytest.mark.skipif(
+    os.geteuid() != 0 or not shutil.which("useradd"), reason="needs root, and useradd"
+)
+@pytest.mark.parametrize("uid", [0, 33, 1000, 1_234_567_890])
+def test_the_images_user_may_have_any_id(tmp_path, uid):
+    """The Dockerfile's own useradd, on a folder that stands for the image."""
+    for name in ("etc", "home"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\nwww-data:x:33:33::/:/bin/sh\n")
+    (tmp_path / "etc/group").write_text("root:x:0:\nwww-data:x:33:\n")
+    words = re.search(r"&& useradd (.*) \\", DOCKERFILE.read_text())[1].replace(
+        '"${UID}"', str(uid)
+    )
+    subprocess.run(["useradd", "--prefix", tmp_path, *words.split()], check=True)
+    assert re.search(rf"^megaplug:.:{uid}:", (tmp_path / "etc/passwd").read_text(), re.M)
