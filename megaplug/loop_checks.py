@@ -35,6 +35,7 @@ class LoopChecks:
         # By id, since references would keep the weights that sharding replaces.
         self._given = set(map(id, model.parameters()))
         self._optimized: set[int] = set()
+        self._learning: set[int] = set()
         self._has_run = self._loss_was_used = self._has_stepped = self._has_ended = False
         self._open = gates is not None or needs_loss or needs_end_step
         if self._open:
@@ -78,6 +79,8 @@ class LoopChecks:
                 "logits lacks the terms that attach adds, such as the gates' penalty. Call the "
                 "model with labels, and call backward on the loss that it returns."
             )
+        if self._gates is not None:  # read here, since in a pass FSDP shows gathered copies
+            self._learning = {id(p) for p in self._gates.parameters() if p.requires_grad}
         self._optimized |= held
         self._has_stepped = True
 
@@ -86,8 +89,7 @@ class LoopChecks:
 
     def _judge_first_step(self) -> None:
         """Not in the optimizer's own step, because a second optimizer may have the gates."""
-        gates = () if self._gates is None else self._gates.parameters()
-        if any(p.requires_grad and id(p) not in self._optimized for p in gates):
+        if self._learning - self._optimized:
             raise TrainingError(
                 "The optimizer lacks the gates, so they cannot learn. It was made before attach "
                 f"or before sharding: make it from handle.parameter_groups(). {ORDER}"

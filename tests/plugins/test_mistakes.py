@@ -70,6 +70,16 @@ def test_a_sharded_loop_may_read_its_optimizers_state_before_the_first_step(mode
     assert loop(model, handle, optimizer) < 1
 
 
+def test_a_model_that_is_compiled_whole_has_its_optimizer_checked_too():
+    model = tiny.model(num_hidden_layers=1).train()
+    optimizer, handle = torch.optim.SGD(model.parameters()), attach(model, gateskip=GATES)
+    try:
+        with pytest.raises(TrainingError, match="The optimizer lacks the gates"):
+            loop(torch.compile(model, backend="eager"), handle, optimizer)
+    finally:
+        torch.compiler.reset()
+
+
 @pytest.mark.parametrize("inputs", [{"input_ids": BATCH["input_ids"]}, BATCH], ids=len)
 @pytest.mark.parametrize("technique", [{"gateskip": GATES}, {"loss": {"z_loss_coef": 0.1}}])
 def test_a_loss_from_the_logits_stops_before_any_weight_changes(model, technique, inputs):
