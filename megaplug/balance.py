@@ -39,7 +39,7 @@ class _Watch:
     def __init__(self, router: Router) -> None:
         self.rule, self.open = router.rule, False
         held = [*router.module.named_parameters(), *router.module.named_buffers()]
-        exact = (name for name, t in held if t is router.bias and t.dtype == torch.float32)
+        exact = (name for name, t in held if t.dtype == torch.float32 and t is router.bias)
         self.fp32_bias = next(exact, None)  # its name in the router
         self.seen: tuple[Tensor, Tensor] | None = None
 
