@@ -17,12 +17,15 @@ from torch import Tensor
 
 from megaplug import ranks
 from megaplug.config import GateSkipConfig, ModelArguments
+from megaplug.data import splits
+from megaplug.data.stops import stop_ids
 from megaplug.errors import ConfigError, ModelError, refuse_newer_format
 from megaplug.gateskip.budgets import nearest_budget
 from megaplug.gateskip.gates import ATTRIBUTE, Gates, gates_of, install_gates
 from megaplug.models import origin
 from megaplug.models.adapters import Merger, base_of
 from megaplug.models.files import HubError, optional_file
+from megaplug.models.generation_config import set_stop_tokens
 from megaplug.models.loading import load_config, load_weights
 from megaplug.models.origin import Origin
 from megaplug.models.portable_config import make_config_portable
@@ -97,6 +100,19 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
     A model from `load` brings its folder's tokenizer, unless another is given. It also brings its
     adapter and its settled constants, unless what they were made for has changed.
     """
+    source = origin.origin_of(base_of(model))
+    save_with(model, folder, tokenizer, source.training_data if source else {})
+
+
+def training_data_of(path: str) -> origin.Files:
+    """The record of what the model there was trained on, for a model made from it to keep."""
+    return origin.read_files(path, [splits.FILE])
+
+
+def save_with(
+    model: Any, folder: str | os.PathLike[str], tokenizer: Any, files: origin.Files
+) -> None:
+    """`save`, with further files that appear together with the model."""
     model = base_of(model)
     merger = Merger.of(model)
     state, prefix = unique_state(model), f"{ATTRIBUTE}."
@@ -108,7 +124,7 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
     gate_weights, parts = gathered(of_gates), gathered_parts(state)
     try:
         if ranks.rank() == 0:
-            _write(model, parts, merger, gate_weights, Path(folder).absolute(), tokenizer)
+            _write(model, parts, merger, gate_weights, Path(folder).absolute(), tokenizer, files)
     finally:
         for _ in parts if ranks.world_size() > 1 else ():
             pass  # the other ranks gather each one, whatever has become of the writing
@@ -121,6 +137,7 @@ def _write(
     gate_weights: dict[str, Tensor],
     folder: Path,
     tokenizer: Any,
+    files: origin.Files,
 ) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise ModelError(f"{folder} exists already. Save to a new or empty folder.")
@@ -139,11 +156,13 @@ def _write(
     with publishing(folder) as draft:
         save_parts(model, map(noted, map(merger, parts)), draft)
         origin.write_files(source.code if source else code_files(model.config), draft)
+        origin.write_files(files, draft)
         make_config_portable(draft, model.config, digests)
         if merger.factors:
             merger.save_adapter(model.peft_config, draft / ADAPTER)
         if tokenizer is not None:
             save_tokenizer(tokenizer, draft)
+            set_stop_tokens(draft, stop_ids(tokenizer, model.generation_config.eos_token_id))
         elif source is not None:
             origin.write_files(source.tokenizer, draft)
             make_tokenizer_portable(draft, generic=not any(draft.glob("tokenization_*.py")))
@@ -178,6 +197,7 @@ def _remember_origin(model: Any, path: str) -> None:
     source = Origin(
         tokenizer=origin.tokenizer_files(path),
         code=code_files(model.config),
+        training_data=training_data_of(path),
         adapter=adapter,
         settled=origin.read_files(path, [SETTLED]) if "settled_sha256" in settled else {},
         settled_keys=settled,

@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from megaplug import model_folder, ranks
 from megaplug.app import speed
@@ -16,6 +17,7 @@ from megaplug.models.freezing import freeze
 from megaplug.models.hollow import Hollow, hollow_new, hollow_saved
 from megaplug.models.remote_code import code_files
 from megaplug.models.structure import find_blocks
+from megaplug.models.token_rows import add_token_rows
 from megaplug.training.sharding import shard
 
 log = logging.getLogger(__name__)
@@ -40,11 +42,26 @@ def assemble(setting: Setting, device: torch.device) -> tuple[Any, Attachment, b
     # Before the adapters, which give the weights other names than they have in the files.
     fill = hollow.filler(model) if hollow else lambda _: None
     setting.add_adapters(model)
+    if job.lora.enabled:
+        _train_untrained_tokens(setting, model, hollow)
     if hollow and (teacher := model.forward.teacher):
         _fill_teacher(setting, hollow, teacher, device)
     speed.prepare(setting, model, device)
     shard(model, device, setting.dtype, job.parallel, fill)
     return model, attachment, given is not None
+
+
+def _train_untrained_tokens(setting: Setting, model: Any, hollow: Hollow | None) -> None:
+    names = {weight: name for name, weight in model.named_parameters()}
+
+    def read(weight: Tensor) -> Tensor:
+        return hollow.value_of(names[weight], weight) if hollow else weight
+
+    if tokens := add_token_rows(model, setting.special_tokens, read):
+        log.info(
+            "The rows of %s were never trained, so they are trained beside the adapters.",
+            ", ".join(setting.tokenizer.convert_ids_to_tokens(tokens)),
+        )
 
 
 def _hollow(setting: Setting) -> Hollow | None:

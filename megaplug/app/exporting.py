@@ -106,7 +106,7 @@ def _export_folder(
     model = setting.load_model(torch.float32, attention="eager")
     reporter.record({"export/folded": gates_of(model) is not None})
     fold_gates(model, constants)
-    model_folder.save(model, setting.folder.folded, tokenizer=setting.tokenizer)
+    setting.save_derived(model, setting.folder.folded)
     if rows:
         setting.attach_to_score(model.to(device))
         _score(setting, model, rows, device, reporter)

@@ -7,7 +7,7 @@ from megaplug.data import splits
 from megaplug.data.sources import name_of
 from megaplug.data.splits import Split
 from megaplug.errors import ConfigError, DataError
-from megaplug.models.checkpoint import optional_file
+from megaplug.models.files import optional_file
 from megaplug.reporting.run_folder import RunFolder
 
 

@@ -16,6 +16,7 @@ from megaplug.app.setting import Setting, check_prompts, check_row_length, check
 from megaplug.app.user_callbacks import check_targets
 from megaplug.config import JobConfig
 from megaplug.data.corpus import build_corpus, scorable
+from megaplug.data.overlap import overlap_share
 from megaplug.data.packing import Packs
 from megaplug.data.rows import Row, Rows, spread
 from megaplug.data.splits import Split
@@ -43,6 +44,7 @@ class Plan:
     eval_rows: list[Row]
     export_obstacle: str | None
     digests: dict[str, str]  # of the rows to train on, those to score, and the model's files
+    overlap: float  # the share of the scored tokens that are in the training text too
     splits: list[Split]  # of this text, and of those that the model was trained on before
     packs: Packs | None = None  # the training rows, if they are packed
 
@@ -86,8 +88,11 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
     packs = Packs(corpus.train, job.data.seq_len) if job.data.packing else None
     scored = f"{corpus.held_out.digest()}:{len(eval_rows)}"
     digests = {"train": corpus.train.digest(), "eval": scored, "model": _digest_of_model(job)}
+    overlap = overlap_share(eval_rows, corpus.train)
     splits = [*(split for split in earlier if split != corpus.split), corpus.split]
-    plan = Plan(setting, world_size, corpus.train, eval_rows, reason, digests, splits, packs)
+    plan = Plan(
+        setting, world_size, corpus.train, eval_rows, reason, digests, overlap, splits, packs
+    )
     _announce(plan, skeleton)
     return plan
 
@@ -106,7 +111,9 @@ def _without_new_teacher(job: JobConfig) -> JobConfig:
 
 
 def _check_budgets(job: JobConfig, skeleton: Any) -> None:
-    """Those that the stages after training will ask for."""
+    """The run must reach its budget, and allow those that the later stages will ask for."""
+    if job.gateskip.enabled and (shortfall := job.gateskip.shortfall(job.train.steps)):
+        raise ConfigError(f"{shortfall} Allowed: at most train.steps.")
     last = job.gateskip.budget_after(job.train.steps) if job.gateskip.enabled else None
     for key, budgets in job.asked_budgets().items() if job.eval.enabled else ():
         if last is None:
@@ -176,6 +183,3 @@ def _announce(plan: Plan, skeleton: Any) -> None:
         log.info("Packed rows: %s, %.1f%% full.", f"{len(plan.packs):,}", 100 * full)
     if device.type == "cpu" and steps * rows * job.data.seq_len < DEMONSTRATION_TOKENS:
         log.info("So short a run is a demonstration: every stage is real, but expect a poor model.")
-    gateskip = job.gateskip
-    if gateskip.enabled and (shortfall := gateskip.shortfall(steps)):
-        log.warning("%s", shortfall)

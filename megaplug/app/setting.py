@@ -77,6 +77,11 @@ class Setting:
         model_folder.restore_gates(model, arguments)
         return model
 
+    def save_derived(self, model: Any, folder: Path) -> None:
+        """Saves a model that was made from the job's, and so has seen the same text."""
+        files = model_folder.training_data_of(str(self.job.model.model_name_or_path))
+        model_folder.save_with(model, folder, self.tokenizer, files)
+
     def with_model_at(self, path: Path) -> "Setting":
         model = dataclasses.replace(
             self.job.model, model_name_or_path=str(path), tokenizer_name_or_path=None, extra={}
@@ -87,7 +92,6 @@ class Setting:
 def settle(job: JobConfig, folder: RunFolder, world_size: int = 1) -> tuple[Setting, Any]:
     """The setting, and the model on the meta device for further checks."""
     config = loading.load_config(job.model)
-    loading.warn_of_unused_keys(job.model, config)
     skeleton = loading.build_skeleton(job.model, config)
     tokenizer = _tokenizer(job, config)
     if job.model.from_scratch:

@@ -82,7 +82,7 @@ def prune(setting: Setting, rows: Sequence[Row], reporter: Reporter) -> Setting:
     def heal_and_save(device: torch.device) -> None:
         if job.export.heal_steps and any(weight.requires_grad for weight in model.parameters()):
             reporter.record(_heal(setting, model, teacher, rows, device))
-        model_folder.save(model, setting.folder.pruned, tokenizer=setting.tokenizer)
+        setting.save_derived(model, setting.folder.pruned)
 
     launch.launch_alone(heal_and_save)
     model = None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megaplug.config.job import K_QUANTS
 from megaplug.data.rows import encode_opening
+from megaplug.data.stops import stop_ids
 from megaplug.errors import ExportError
 from megaplug.export import runtime
 from megaplug.export.vocabulary import fussy_tokens
@@ -55,6 +56,10 @@ def check_in_llama_cpp(
         return Verdict("failed", str(error))
     if theirs.ids != encode_opening(tokenizer, text):
         return Verdict("failed", "llama.cpp splits text into other tokens than the tokenizer does")
+
+    if missed := [token for token in stop_ids(tokenizer) if token not in theirs.stops]:
+        token = tokenizer.convert_ids_to_tokens(missed[0])
+        return Verdict("failed", f"llama.cpp would not stop at {token}")
 
     with ExitStack() as hooks, torch.no_grad():
         for router in find_routers(model):

@@ -28,6 +28,7 @@ _COMPLAINT = re.compile(r"error|assert|failed", re.IGNORECASE)
 @dataclass(frozen=True)
 class Results:
     ids: list[int]
+    stops: list[int]  # the tokens at which it ends a generation
     logits: Tensor  # (tokens, vocab)
     rankings: dict[str, Tensor]  # by router: (tokens, experts), the best first
 
@@ -50,7 +51,8 @@ def run(path: Path, text: str, tokens: Sequence[int]) -> Results:
         _call("run", path=str(path), text=text, tokens=list(tokens), results=results)
         with np.load(results) as arrays:
             found = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    return Results(found.pop("ids").tolist(), found.pop("logits"), found)
+    ids, stops = (found.pop(name).tolist() for name in ("ids", "stops"))
+    return Results(ids, stops, found.pop("logits"), found)
 
 
 def quantise(source: Path, target: Path, file_type: int, kept: str) -> None:

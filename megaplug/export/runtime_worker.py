@@ -21,7 +21,7 @@ _BRANCHES = {"ffn": "mlp", "v": "attention"}
 
 
 def run(path: str, text: str, tokens: list[int], results: str, threads: int) -> None:
-    """Saves the ids of `text`, the logits of `tokens`, and each router's ranking of its experts."""
+    """Saves the ids of `text`, the logits of `tokens`, the routers' rankings and the stops."""
     llama_cpp.llama_backend_init()
     loading = llama_cpp.llama_model_default_params()
     loading.n_gpu_layers, loading.use_extra_bufts = 0, False
@@ -50,7 +50,8 @@ def run(path: str, text: str, tokens: list[int], results: str, threads: int) -> 
     vocab = llama_cpp.llama_model_get_vocab(model)
     shape = (len(tokens), llama_cpp.llama_vocab_n_tokens(vocab))
     logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), shape)
-    np.savez(results, ids=_tokenise(vocab, text.encode()), logits=logits, **found)
+    stops = [token for token in range(shape[1]) if llama_cpp.llama_vocab_is_eog(vocab, token)]
+    np.savez(results, stops=stops, ids=_tokenise(vocab, text.encode()), logits=logits, **found)
 
 
 def _tokenise(vocab: Any, text: bytes) -> list[int]:

@@ -41,7 +41,6 @@ class Vocabulary:
     adds_bos: bool
     chat_templates: dict[str, str]  # by name; an empty one is not written
     gaps: list[str]  # where llama.cpp will give other tokens
-    stops: list[int]
     other_ids: dict[str, int]  # by GGUF's name for their role
 
     @classmethod
@@ -78,7 +77,6 @@ class Vocabulary:
             adds_bos=tokenizer("a")["input_ids"][0] == bos_id,
             chat_templates=template if isinstance(template, dict) else {"default": template or ""},
             gaps=_gaps(tokenizer, spec),
-            stops=stops,
             other_ids={role: index for role, index in ids.items() if index is not None},
         )
 

@@ -72,10 +72,8 @@ def _widens(operand: Tensor, wide: torch.dtype) -> bool:
     """Whether the GPU's matmul can give a wider result than its operands."""
     if not operand.is_cuda or operand.dtype == wide or torch.version.hip:
         return False
-    return operand.dtype == torch.float16 or torch.cuda.get_device_capability(operand.device) >= (
-        8,
-        0,
-    )
+    major, _ = torch.cuda.get_device_capability(operand.device)
+    return operand.dtype == torch.float16 or major >= 8
 
 
 def _as_right_operand(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -86,7 +86,7 @@ def _packed_attention(
     batch, _, length, size = query.shape
     plain = mask is None and not kwargs.get("dropout") and kwargs.get("position_bias") is None
     fits = size == value.shape[-1] <= _VARLEN_HEAD_LIMIT and size % 8 == 0
-    if plain and fits and query.dtype == torch.bfloat16 and query.is_cuda:
+    if plain and fits and query.dtype == torch.bfloat16 and serves(query.device):
         in_line = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
         settings = {"scale": kwargs.get("scaling"), "window_size": (-1, 0), **_SHARED_HEADS}
         mixed = _varlen(*in_line, bounds, bounds, length, length, **settings)

@@ -40,6 +40,15 @@ def restore_generation_config(model: Any, path: str) -> None:
         model.generation_config = saved
 
 
+def set_stop_tokens(folder: Path, ids: list[int]) -> None:
+    values = json.loads((folder / FILE).read_bytes())
+    declared = values.get("eos_token_id")
+    if set(ids) != set(declared if isinstance(declared, list) else [declared]):
+        values.pop("_from_model_config", None)  # or transformers may take config.json's instead
+        text = json.dumps(values | {"eos_token_id": ids}, indent=2)
+        (folder / FILE).write_text(text + "\n", encoding="utf-8")
+
+
 @contextmanager
 def writing_generation_config(model: Any, folder: Path) -> Iterator[None]:
     """Wraps `save_pretrained`, and then writes the model's generation config as it is.

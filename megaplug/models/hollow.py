@@ -38,6 +38,11 @@ class Hollow:
         biases = {router.bias for router in find_routers(model)}
         return functools.partial(self._fill, model, names, biases, dtype)
 
+    def value_of(self, name: str, weight: Tensor) -> Tensor:
+        """A saved weight, whole. The model stays as it is."""
+        value = self.read(name, weight.shape) if self.read else None
+        return weight if value is None else value
+
     def _fill(
         self, model: Any, names: Mapping[Any, str], biases: Any, dtype: torch.dtype, unit: nn.Module
     ) -> None:

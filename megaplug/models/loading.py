@@ -24,7 +24,7 @@ from megaplug.models.k2_horizon import K2HorizonConfig
 from megaplug.models.matching import require_numbered_experts
 from megaplug.models.overrides import override, refuse_unknown_keys
 from megaplug.models.portable_tokenizer import SENTENCEPIECE
-from megaplug.models.remote_code import refuse_to_pass_over
+from megaplug.models.remote_code import say_if_passed_over
 from megaplug.models.routers import ADDED_BIAS
 from megaplug.models.weights import (
     fill,
@@ -32,8 +32,6 @@ from megaplug.models.weights import (
     require_exact_load,
     restore_added_biases,
 )
-
-warn_of_unused_keys = refuse_unknown_keys
 
 
 def load_config(arguments: ModelArguments) -> Any:
@@ -44,8 +42,6 @@ def load_config(arguments: ModelArguments) -> Any:
         else:
             config = AutoConfig.from_pretrained(path, trust_remote_code=arguments.trust_remote_code)
             read_generation_config(path)  # every command comes here before it does any work
-    if arguments.trust_remote_code and not arguments.from_scratch:
-        refuse_to_pass_over(config)
     refuse_unknown_keys(arguments, config)
     for key, value in arguments.extra.items():
         try:
@@ -143,6 +139,8 @@ def load_weights(
 def _load_k2_horizon(
     arguments: ModelArguments, config: Any, dtype: torch.dtype | str, attention: str | None
 ) -> Any:
+    if arguments.trust_remote_code:
+        say_if_passed_over(config)
     if not isinstance(dtype, torch.dtype):
         dtype = (config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
     with torch.device("meta"):

@@ -30,6 +30,7 @@ Files = dict[str, bytes]  # by their paths in the folder
 class Origin:
     tokenizer: Files
     code: Files
+    training_data: Files
     adapter: Files  # it holds while the weights are unchanged
     settled: Files  # it holds while the gates are unchanged too
     settled_keys: dict[str, Any]  # what the manifest says of the settled constants

@@ -1,20 +1,18 @@
 """The publisher's Python files in a K2-Horizon folder, which megaplug's own class stands in for."""
 
+import logging
 from typing import Any
 
-from megaplug.errors import ConfigError
 from megaplug.models.k2_horizon import K2HorizonConfig
 from megaplug.models.origin import Files, read_files
 
+log = logging.getLogger(__name__)
 
-def refuse_to_pass_over(config: Any) -> None:
-    """For a user who has asked for the checkpoint's code, which may differ from megaplug's."""
+
+def say_if_passed_over(config: Any) -> None:
+    """For a user who has asked for the checkpoint's code, as the publisher's examples do."""
     if files := _named_files(config):
-        raise ConfigError(
-            "model.trust_remote_code cannot be true for this model: megaplug runs its own "
-            f"K2-Horizon, and never the code in {', '.join(files)}. Set it to false if that code "
-            "is the publisher's, unchanged."
-        )
+        log.info("megaplug's own K2-Horizon is used, not the code in %s.", ", ".join(files))
 
 
 def code_files(config: Any) -> Files:

@@ -39,7 +39,8 @@ def test_the_experiment_reaches_its_budget_at_any_size(monkeypatch, size, overri
         ("gateskip.n_embd=7", "gateskip.n_embd cannot be 7"),
         ("data.seq_len=300", "data.seq_len cannot be 300"),
         ("generate.max_new_tokens=300", "generate.max_new_tokens cannot be 300"),
-        ("parallel.nproc=17", "parallel.nproc"),
+        ("parallel.replicas=17", "parallel.replicas cannot be 17"),
+        ("gateskip.budget_warmup_steps=9999", r"short of gateskip\.budget_end.* at most train"),
         ("data.train=absent.txt", "data.train: no file is found"),
         pytest.param(
             "train.precision=fp8",

@@ -12,11 +12,14 @@ import transformers
 from safetensors.torch import load_file
 
 from megaplug import load
+from megaplug.app.preflight import plan_training
 from megaplug.config import DataConfig
 from megaplug.data.corpus import build_corpus
 from megaplug.data.rows import spread
+from megaplug.errors import ConfigError
+from megaplug.reporting.run_folder import RunFolder
 from tests import tiny
-from tests.app.commands import forking_ranks, run, start, wandb_history
+from tests.app.commands import compose, forking_ranks, run, start, wandb_history
 
 TRAINING_ONLY = ("eval.enabled=false", "export.enabled=false", "wandb.mode=disabled")
 
@@ -158,6 +161,24 @@ def test_two_ranks_give_one_ranks_run(trained, job, tmp_path):
         assert two.series(key)[:10] == pytest.approx(trained.series(key)[:10], abs=1e-4)
     for key in ("eval/perplexity_before", "eval/perplexity", "eval/tokens"):
         assert two.summary[key] == pytest.approx(trained.summary[key], rel=1e-2)
+
+
+@pytest.mark.parametrize("packing", ["false", "true"])
+def test_ranks_that_do_not_divide_the_batch_give_one_ranks_run(job, tmp_path, packing):
+    keys = (*job, *TRAINING_ONLY, "train.steps=3", "train.batch_size=4", f"data.packing={packing}")
+    one, three = (  # of three, the last has no rows
+        start("train", tmp_path / str(n), *keys, f"parallel.nproc={n}", before=forking_ranks).wait()
+        for n in (1, 3)
+    )
+    for key in ("train/loss", "train/grad_norm", "train/tokens", "gateskip/kept"):
+        assert three.succeeded().series(key) == pytest.approx(one.series(key), rel=1e-3)
+
+
+def test_only_a_loss_by_the_token_allows_ranks_with_fewer_rows(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    keys = ("parallel.nproc=3", "model.loss_cfg.loss_type=default")
+    with pytest.raises(ConfigError, match="a multiple of the 3 ranks, or any with"):
+        plan_training(compose(*job[1:], *keys), RunFolder(tmp_path))
 
 
 def test_torchruns_ranks_are_used(trained, job, tmp_path):

@@ -119,3 +119,15 @@ def test_a_row_ends_before_its_first_end_token(device, count):
     end = whole[1][10]
     expected = [(row[: row.index(end)] if end in row else row)[:count] for row in whole]
     assert write(model, count, [end]) == expected
+
+
+def test_a_warm_up_takes_a_few_steps_with_the_whole_runs_shapes(monkeypatch):
+    states, build = [], decoding._State
+    monkeypatch.setattr(decoding, "_State", lambda *a: states.append(build(*a)) or states[-1])
+    model, config = tiny.model(), GenerateConfig(max_new_tokens=100, temperature=0)
+    short, whole = (
+        continue_tokens(model, PROMPTS, config, 0, tiny.VOCAB, (), warm_up=warm_up)
+        for warm_up in (True, False)
+    )
+    assert short == [row[:4] for row in whole]
+    assert len({state.cache.layers[0].keys.shape for state in states}) == 1

@@ -263,12 +263,11 @@ def test_importing_megaplug_lets_the_auto_classes_open_it_without_its_code(tmp_p
     assert done.stdout.startswith("K2HorizonForCausalLM"), done.stderr
 
 
-def test_a_folders_code_is_carried_along_and_asking_to_run_it_is_refused(tmp_path):
+def test_a_folders_code_is_passed_over_aloud_and_carried_along(tmp_path, caplog):
     k2.model(auto_map={"AutoConfig": "theirs.Config"}).save_pretrained(given := tmp_path / "given")
     (given / "theirs.py").write_text("raise SystemExit")
-    with pytest.raises(ConfigError, match=r"never the code in theirs\.py"):
-        load(given, trust_remote_code=True)
-    save(load(given), tmp_path / "saved")
+    save(load(given, trust_remote_code=True), tmp_path / "saved")
+    assert "not the code in theirs.py" in caplog.text
     assert (tmp_path / "saved/theirs.py").read_text() == "raise SystemExit"
 
 

@@ -1,0 +1,72 @@
+"""What is scored was not trained on."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import megaplug
+from megaplug.app import saved_model
+from megaplug.data import splits
+from megaplug.errors import ConfigError, DataError
+from megaplug.reporting.run_folder import RunFolder
+from tests import tiny
+from tests.app.commands import compose, run
+
+FORMATS = Path(__file__).parents[1] / "formats"
+QUICK = ("data.seq_len=64", "train.steps=2", "gateskip.enabled=false", "wandb.mode=disabled")
+
+
+def evaluated(folder, model, *overrides):
+    keys = (f"model.model_name_or_path={model}", "eval.max_rows=null", "report.enabled=false")
+    folder.mkdir()
+    saved_model.run("eval", compose(*QUICK, *keys, *overrides), folder)
+    return RunFolder(folder).read_summary()
+
+
+def train(folder, model_path, *overrides):
+    keys = (f"model.model_name_or_path={model_path}", "eval.max_rows=null", "generate.prompts=[]")
+    return run("train", folder / "run", "+experiment=gateskip", *QUICK, *keys, *overrides)
+
+
+def test_a_later_command_scores_only_what_the_run_held_out(model_path, text, tmp_path):
+    done = train(tmp_path, model_path, f"data.train={text}", "export.format=hf").succeeded()
+    megaplug.save(megaplug.load(done.folder / "model"), moved := tmp_path / "moved")
+    asked = [
+        (done.folder / "model", "data.held_out_share=0.5"),
+        (done.folder / "model-folded", f"data.eval={text}"),
+        (moved, "data.held_out_share=0.5"),
+    ]
+    for number, (model, key) in enumerate(asked):
+        summary = evaluated(tmp_path / str(number), model, f"data.train={text}", key)
+        assert summary["eval/tokens"] == done.summary["eval/tokens"]
+        assert summary["eval/perplexity"] == pytest.approx(done.summary["eval/perplexity"])
+
+    (done.folder / "model" / splits.FILE).unlink()  # as in a folder of the first release
+    for number, (_, key) in enumerate(asked[:2]):
+        with pytest.raises(ConfigError, match=r"less a held-out share of 0\.05"):
+            evaluated(tmp_path / f"old{number}", done.folder / "model", f"data.train={text}", key)
+
+
+def test_the_released_record_of_training_data_opens(tmp_path):
+    model = shutil.copytree(FORMATS / "run-1/given", tmp_path / "model")
+    shutil.copy(FORMATS / "training-data-1.json", model / splits.FILE)
+    text = FORMATS / "run-1/text.jsonl"
+    with pytest.raises(DataError, match="was trained on all of"):
+        evaluated(tmp_path / "eval", model, f"data.eval={text}")
+
+
+def test_overlap_is_reported_and_a_large_one_stops_the_run(model_path, tmp_path):
+    (tmp_path / "train.txt").write_text(tiny.address(0))
+    texts = [tiny.address(0)[2000:4000], tiny.address(1)[1000:3000]]
+    (tmp_path / "eval.json").write_text(json.dumps(texts))
+    keys = ("data.train=train.txt", "data.eval=eval.json", "export.enabled=false")
+    refused = train(tmp_path, model_path, *keys)
+    assert refused.status == 1
+    assert "of data.eval, eval.json, is in the training text too" in refused.output
+    assert not (refused.folder / "metrics.jsonl").exists()
+
+    done = train(tmp_path, model_path, *keys, "data.max_overlap_share=0.6").succeeded()
+    assert (share := done.summary["eval/overlap"]) == pytest.approx(0.5, abs=0.06)
+    assert f"{share:.1%} of the scored tokens" in (done.folder / "report.html").read_text()
