@@ -10,8 +10,16 @@ defaults:
   - override hydra/hydra_logging: none
 
 hydra:
+  # With the microseconds, commands that start in the same second get a folder each.
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   # run.json has the config. Hydra would write its own copy even into a folder that is then refused.
   output_subdir: null
+  callbacks:
+    secrets:
+      _target_: megaplug.app.concealing.HidingSecrets
   help:
     template: |
       megaplug: fine-tune a language model that learns which tokens may skip which branches.

@@ -1,7 +1,11 @@
 """The errors that a user can mend. The commands print them as one message, without a traceback."""
 
 import importlib
+import traceback
 from typing import Any
+
+# In characters: a full pipe would block the rank that writes its report there.
+_LONGEST_CAUSE, _LONGEST_TRACE = 500, 6000
 
 
 class MegaplugError(Exception):
@@ -28,12 +32,16 @@ class TrainingError(MegaplugError):
     """Training cannot go on."""
 
 
+class DivergedError(TrainingError):
+    """Training has made the model useless."""
+
+
 class CheckpointError(TrainingError):
     """A checkpoint cannot be written, or read."""
 
 
 class DamagedCheckpointError(CheckpointError):
-    """A checkpoint's files are not all there."""
+    """A checkpoint's files are not all as they were written."""
 
 
 class ExportError(MegaplugError):
@@ -54,6 +62,13 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+def described_failure(rank: int, error: Exception) -> str:
+    """For another process to show. The traceback follows an empty line."""
+    cause = f"{type(error).__name__}: {error}"[:_LONGEST_CAUSE]
+    trace = "".join(traceback.format_exception(error))[-_LONGEST_TRACE:]
+    return f"Rank {rank} has failed with {cause}\n\n{trace}"
 
 
 def import_extra(module: str, extra: str, user: str) -> Any:

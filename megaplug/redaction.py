@@ -1,34 +1,131 @@
-"""Keeps access tokens and keys out of what a run writes."""
+"""Keeps access tokens, keys and passwords out of what a run writes.
 
-import json
+A secret is known by the name that holds it, such as `api_key`, or by its own shape, such as a URL's
+password. The job's secrets are remembered, so that they are hidden in any text, an error's too.
+"""
+
+import functools
 import os
 import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 HIDDEN = "<hidden>"
-_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY")
-_KEY = re.compile(r"((hf|hub|auth|use_auth|access)_)?token|(\w*_)?(api_key|secret\w*|password)")
-_VALUE = re.compile(
-    r"\b(hf_[A-Za-z0-9]{30,}|wandb_v1_\w{30,})"
-    r"|(?<=://)[^/\s:@\"]+:[^/\s@\"]+(?=@)"
-    r"|(?:(?<=[?&]token=)|(?<=Signature=)|(?<=[?&]sig=))[\w%.~+/-]+"
+KeyPath = tuple[str, ...]
+
+_SECRET_NAME = re.compile(
+    r"(.*_)?("
+    r"[a-z]*(password|passwd|passphrase|secret)s?|secret_.*|credentials?|creds"
+    r"|auth|authorization|bearer|cookie|dsn|webhook(_url)?|connection_string"
+    r"|(api|access|secret|private|auth|account|app|client|license|signing|encryption|wandb)_?keys?"
+    r"(_id)?|(api|access|auth|hf)?token"
+    r")|.*_pwd|(db|smtp|mail|user|proxy)_pass"
 )
+# In this field most tokens are pieces of text.
+_TEXT_TOKEN = re.compile(
+    r"(.*_)?(bos|eos|eot|eod|pad|unk|sep|cls|mask|start|stop|end|begin|special|image|video|audio"
+    r"|think|thinking|per|max|min|first|last|next|new|each|every|by|prefix|suffix|target)_token"
+)
+_MARKUP = re.compile(r"<.*>|\[.*\]")
+_RANDOM = re.compile(r"(?=.*\d.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=-]{16,}")
+SHAPES = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{30,}|wandb_v1_\w{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}"
+    r"|xox[abprs]-[\w-]{10,}|sk-[\w-]{32,}|AKIA[A-Z0-9]{16})"
+    r"|(?<=://)(?![^/\s@]*\$\{oc\.)(?:[^/\s:@\"]*:[^/\s\"]+|[\w-]{20,})(?=@)"
+    r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)[\w/-]+"
+    r"|(?i:(?<=[?&]access_token=)|(?<=Signature=)|(?<=[?&]sig=)|(?<=[?&]key=)"
+    r"|(?<=[?&]token=)|(?<=[?&]apikey=)|(?<=[?&]api_key=)|(?<=[?&]password=))[\w%.~+/-]+"
+)
+_FROM_ENVIRONMENT = re.compile(r"[^$]*\$\{oc\.(decode:\$\{oc\.)?env:\w+\}\}?")
 
 
+@dataclass
+class Withheld:
+    """What this process knows of its job, and must not write."""
+
+    secrets: set[str] = field(default_factory=set)
+    unresolved: dict[KeyPath, Any] = field(default_factory=dict)  # what reads the environment
+
+    def become(self, other: "Withheld") -> None:
+        self.secrets, self.unresolved = other.secrets, other.unresolved
+
+
+withheld = Withheld()
+
+
+@functools.lru_cache(maxsize=4096)
 def names_a_secret(key: str) -> bool:
-    return bool(_KEY.fullmatch(key.lower()))
+    words = _words(key)
+    return bool(_SECRET_NAME.fullmatch(words)) and not _TEXT_TOKEN.fullmatch(words)
+
+
+def is_secret(path: KeyPath, value: Any) -> bool:
+    """Whether the whole of a single value is one, going by the keys that lead to it."""
+    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
+        return False
+    names = path[2:] if path[:1] == ("callbacks",) else path  # a callback may have any name
+    if not names or names[-1] == "_target_":
+        return False
+    if (last := _words(names[-1]).rpartition("_")[2]) == "token" and _MARKUP.fullmatch(str(value)):
+        return False
+    return any(map(names_a_secret, names)) or bool(last == "key" and _RANDOM.fullmatch(str(value)))
+
+
+def reads_environment(value: Any) -> bool:
+    """Whether it only names a variable. With a default, it could hold a secret itself."""
+    return isinstance(value, str) and bool(_FROM_ENVIRONMENT.fullmatch(value))
+
+
+def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Each single value with the keys that lead to it. A list's items share the list's."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, (*path, str(key)))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item, path)
+    else:
+        yield path, value
+
+
+def mapped(change: Callable[[KeyPath, Any], Any], value: Any, path: KeyPath = ()) -> Any:
+    """A copy in which each of the `leaves` is changed."""
+    if isinstance(value, Mapping):
+        return {key: mapped(change, item, (*path, str(key))) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [mapped(change, item, path) for item in value]
+    return change(path, value)
+
+
+def secrets_in(config: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
+    for place, value in leaves(config, path):
+        if is_secret(place, value):
+            yield place, str(value)
+        elif isinstance(value, str):
+            yield from ((place, found) for found in SHAPES.findall(value))
 
 
 def redacted(text: str) -> str:
-    for name in _VARIABLES:
-        if len(secret := os.environ.get(name, "")) >= 8:
+    variables = (value for name, value in os.environ.items() if names_a_secret(name))
+    known = withheld.secrets | {value for value in variables if len(value) >= 8}
+    for secret in sorted(known, key=len, reverse=True):
+        if len(secret) >= 8:
             text = text.replace(secret, HIDDEN)
-    return _VALUE.sub(HIDDEN, text)
+        elif len(secret) >= 4:  # it may be part of a word, a number or a path by chance
+            text = re.sub(rf"(?<![\w/.-]){re.escape(secret)}(?![\w/-])", HIDDEN, text)
+    return SHAPES.sub(HIDDEN, text)
 
 
-def redacted_json(value: Any) -> Any:
-    return json.loads(redacted(json.dumps(value)), object_hook=_without_secrets)
+def redacted_config(config: Any, path: KeyPath = ()) -> Any:
+    def hidden(place: KeyPath, value: Any) -> Any:
+        if is_secret(place, value) and not reads_environment(value):
+            return HIDDEN
+        return redacted(value) if isinstance(value, str) else value
+
+    return mapped(hidden, config, path)
 
 
-def _without_secrets(mapping: dict[str, Any]) -> dict[str, Any]:
-    return {key: HIDDEN if names_a_secret(key) else value for key, value in mapping.items()}
+def _words(key: str) -> str:
+    """`apiKey`, `X-Api-Key` and `API_KEY` all end in `api_key`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+", "_", key).lower()

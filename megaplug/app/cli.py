@@ -2,9 +2,11 @@
 
 import argparse
 import os
+import re
 import shlex
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,10 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from megaplug.app import overrides, signals, sweeping
+from megaplug.app import concealing, overrides, signals, sweeping
 from megaplug.app.groups import CONF, register
 from megaplug.config import JobConfig
 from megaplug.config.checking import is_target
@@ -32,7 +34,7 @@ _SECRET_IGNORED = "Warning: {} is ignored, and kept out of the run's files. Set 
 def to_job(composed: DictConfig) -> JobConfig:
     """The checked dataclasses. Nothing past this point sees a DictConfig."""
     try:
-        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        values = concealing.resolved(composed)
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     if "experiment" in values:
@@ -56,6 +58,7 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
         sys.argv.remove(secret)
         print(_SECRET_IGNORED.format(secret.partition("=")[0]), file=sys.stderr)
     sys.argv[1:] = map(overrides.mended, overrides.before_flags(sys.argv[1:]))
+    sys.argv[1:] = map(concealing.concealed, sys.argv[1:])
     started_as = started_as or [sys.executable, sys.argv[0]]
     program = [*started_as, *_config_flags()]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # has Hydra raise its errors, so that we can word them
@@ -67,7 +70,7 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
         if swept := (settings := HydraConfig.get()).mode == RunMode.MULTIRUN:
             sweeps.append((os.path.abspath(settings.sweep.dir), settings.sweeper.get("direction")))
         try:
-            with signals.raising():
+            with signals.requeueing(), signals.raising():
                 job = to_job(composed)
                 if swept:
                     sweeping.name_in_wandb(job, settings, typed)
@@ -80,10 +83,10 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
             elif isinstance(error, MegaplugError):
                 failures.append(str(error))
             else:
-                raise
+                sys.exit(redacted("".join(traceback.format_exception(error)).rstrip()))
             print(f"Error: {redacted(failures[-1])}", file=sys.stderr)
-            if os.getpid() != process:
-                raise
+            if os.getpid() != process:  # the launcher stores what is raised
+                raise MegaplugError(redacted(failures[-1])) from None
             if isinstance(error, sweeping.UnknownObjectiveError) and len(sweeps) == 1:
                 sys.exit(1)  # every other trial would train in vain too
             return None
@@ -105,13 +108,17 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
         sys.exit(f"Error: {redacted(str(error))}")
     except OverrideParseException as error:
         sys.exit(
-            f"Error: cannot read the override {error.override}. Quote each text inside a list, and "
-            "the whole for the shell: \"model.freeze=['model.layers.{0-3}']\""
+            f"Error: cannot read the override {_shown(error.override)}. Quote each text inside a "
+            "list, and the whole for the shell: \"model.freeze=['model.layers.{0-3}']\""
         )
     except HydraException as error:
         message = str(error).partition("Config search path")[0].strip()
         extras = (extra for group, extra in _EXTRAS.items() if f"not find '{group}" in message)
-        sys.exit(" ".join([f"Error: {message}", *map("\nInstall the {} extra.".format, extras)]))
+        sys.exit(
+            " ".join(
+                [f"Error: {redacted(message)}", *map("\nInstall the {} extra.".format, extras)]
+            )
+        )
     except BrokenPipeError:  # as in `--help | head`
         console.on_broken_pipe()
         sys.exit(128 + signal.SIGPIPE)
@@ -124,7 +131,14 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
 def _repeating(started_as: Sequence[str], sweep: str) -> str:
     words = [*started_as, overrides.setting_of("hydra.sweep.dir", sweep)]
     words += (word for word in sys.argv[1:] if "hydra.sweep.dir=" not in word)
-    return f"To go on with the whole sweep, run:\n  {redacted(shlex.join(words))}"
+    line = redacted(shlex.join(words))
+    return f"To go on with the whole sweep, run this{concealing.reminder(line)}:\n  {line}"
+
+
+def _shown(override: str) -> str:
+    """Of one that cannot be parsed, only the key if a secret may be in it."""
+    secret = any(map(names_a_secret, re.findall(r"(\w+)\s*[=:]", override)))
+    return f"of {override.partition('=')[0]}" if secret else redacted(override)
 
 
 def _config_flags() -> list[str]:
@@ -149,8 +163,10 @@ def _start(command: str, job: JobConfig, settings: Any, program: list[str]) -> f
         given = [s.path for s in settings.runtime.config_sources if s.provider == "command-line"]
         sys.path += [place for place in (*given, settings.runtime.cwd) if place not in sys.path]
     if command == "train":
-        searched = [one for one in settings.overrides.hydra if "hydra.searchpath=" in one]
-        train.run(job, folder, [*program, *settings.overrides.task, *searched])
+        own = overrides.unresolved(settings.overrides.task)
+        hydras = overrides.unresolved(settings.overrides.hydra)
+        searched = [one for one in hydras if "hydra.searchpath=" in one]
+        train.run(job, folder, [*program, *own, *searched])
     elif launch.is_first_process():  # the other commands use one device
         saved_model.run(command, job, folder)
     searches = swept and settings.runtime.choices["hydra/sweeper"] != "basic"

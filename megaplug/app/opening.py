@@ -1,22 +1,23 @@
 """Opens a command's run folder and its log."""
 
-import dataclasses
 import logging
 import os
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import transformers
 
 from megaplug import ranks
-from megaplug.app import launch
+from megaplug.app import concealing, launch
 from megaplug.app.overrides import setting_of
 from megaplug.app.preflight import Plan
-from megaplug.app.resuming import Start, described, find_start
+from megaplug.app.resuming import Start, find_start
+from megaplug.app.stored_config import described, environment_digests
 from megaplug.config import JobConfig
-from megaplug.errors import DataError
+from megaplug.errors import ConfigError, DataError, DivergedError
 from megaplug.reporting.console import logging_to
 from megaplug.reporting.run_folder import RunFolder
 from megaplug.training.checkpoints.folders import listed
@@ -28,8 +29,8 @@ log = logging.getLogger(__name__)
 def claimed_folder(command: str, job: JobConfig, path: Path) -> Iterator[RunFolder]:
     """A run folder without results, which other runs are kept out of until the command ends."""
     folder = RunFolder(path)
-    folder.refuse_if_used()
     with folder.locked():
+        folder.refuse_if_used()
         folder.write_config(command, described(job))
         yield folder
 
@@ -54,10 +55,14 @@ def folder_for_training(job: JobConfig, path: Path) -> Iterator[tuple[RunFolder,
         yield folder, start
 
 
-def recorded(plan: Plan, start: Start) -> Plan:
+def record_run(plan: Plan, start: Start) -> None:
     """Records the run, and looks whether every rank has its text and can see its folder."""
     job, folder = plan.setting.job, plan.setting.folder
-    record = {"id": start.run_id, "data": start.data if start.trained else plan.digests}
+    record: dict[str, Any] = {
+        "id": start.run_id,
+        "data": start.data if start.trained else plan.digests,
+    }
+    record["environment"] = environment_digests(job)
     if ranks.highest([ranks.from_first(lambda: plan.digests) != plan.digests])[0]:
         raise DataError(
             "The text or the model is not the same on every rank. Each node needs the same "
@@ -66,11 +71,12 @@ def recorded(plan: Plan, start: Start) -> Plan:
     ranks.from_first(lambda: folder.write_config("train", described(job), record))
     for warning in start.warnings:
         log.warning("%s", warning)
-    if not ranks.highest([folder.read_record().get("id") != start.run_id])[0]:
-        return plan
-    log.warning("Not every node sees %s, so this run saves no checkpoints.", folder.path)
-    job = dataclasses.replace(job, checkpoint=dataclasses.replace(job.checkpoint, enabled=False))
-    return dataclasses.replace(plan, setting=dataclasses.replace(plan.setting, job=job))
+    unseen = ranks.highest([folder.read_record().get("id") != start.run_id])[0]
+    if unseen and job.checkpoint.enabled:
+        raise ConfigError(
+            f"hydra.run.dir cannot be {folder.path}: not every node sees it, so no checkpoint "
+            "could be saved. Allowed: a shared folder, or any with checkpoint.enabled=false."
+        )
 
 
 @contextmanager
@@ -90,12 +96,15 @@ def telling_how_to_resume(command: Sequence[str], folder: RunFolder, first: bool
     def tell(opening: str) -> None:
         line = shlex.join([*command, setting_of("hydra.run.dir", str(folder.path))])
         how = ", under the same launcher" if launch.launched_externally() else ""
+        how += concealing.reminder(line)
         with logging_to(folder.log if first and command else None):
             log.info("%s, run this in %s%s:\n  %s", opening, os.getcwd(), how, line)
 
     tell("To resume after a stop")
     try:
         yield
+    except DivergedError:
+        raise
     except BaseException:
         if folder.model.exists():
             tell("The trained model is safe in model/. To finish the run")

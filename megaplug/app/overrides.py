@@ -8,6 +8,7 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from omegaconf import ListConfig, OmegaConf
 
 from megaplug.config import JobConfig
 from megaplug.redaction import names_a_secret
@@ -35,7 +36,7 @@ def mended(argument: str) -> str:
     if (match := _SETTING.fullmatch(argument)) is None:
         return argument
     plus, key, value = match["plus"], match["key"], match["value"]
-    if not _parsed(argument) and not value.startswith(("[", "{", "'", '"')):
+    if not parsed(argument) and not value.startswith(("[", "{", "'", '"')):
         value = "'" + value.replace("'", "\\'") + "'"
     if not plus and not key.startswith("hydra.") and not _in_schema(key):
         plus = "++"
@@ -54,13 +55,20 @@ def is_secret(argument: str) -> bool:
     return bool(match and match["key"].startswith("model.") and names_a_secret(match["key"][6:]))
 
 
+def unresolved(stored: ListConfig) -> list[str]:
+    """Hydra's list of a job's overrides. Reading its items would fill in their interpolations."""
+    words: Any = OmegaConf.to_container(stored, resolve=False)
+    return list(words)
+
+
 def fixed_keys(arguments: Sequence[str]) -> set[str]:
     """Those that the arguments set, and do not sweep."""
-    parsed = filter(None, map(_parsed, arguments))
-    return {one.get_key_element() for one in parsed if not one.is_sweep_override()}
+    readable = filter(None, map(parsed, arguments))
+    return {one.get_key_element() for one in readable if not one.is_sweep_override()}
 
 
-def _parsed(argument: str) -> Any:
+def parsed(argument: str) -> Any:
+    """Hydra's `Override`, or None if it cannot read the argument."""
     try:
         return OverridesParser.create().parse_overrides([argument])[0]
     except HydraException:

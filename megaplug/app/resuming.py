@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from megaplug.app.launch import count_ranks
+from megaplug.app.stored_config import changes
 from megaplug.callback import Metrics
 from megaplug.config import JobConfig
-from megaplug.config.checking import flat_config
 from megaplug.data.sources import name_of
 from megaplug.errors import CheckpointError, ConfigError
-from megaplug.redaction import redacted_json
 from megaplug.reporting.run_folder import RunFolder
 from megaplug.training.checkpoints import folders
 from megaplug.training.checkpoints.folders import Checkpoint
@@ -59,16 +58,11 @@ class Start:
         return {k: v for k, v in figures.items() if same or k != "eval/perplexity_before"}
 
 
-def described(job: JobConfig) -> dict[str, Any]:
-    config: dict[str, Any] = redacted_json(dataclasses.asdict(job))
-    return config
-
-
 def find_start(folder: RunFolder, job: JobConfig) -> Start:
     """It changes no file. What would overwrite results, or make the run another one, is refused."""
     record = folder.read_record()
     own, faults = folders.newest(folder.checkpoints)
-    earlier = record.get("config", {}) if record.get("command") == "train" else {}
+    earlier = record if record.get("command") == "train" else {}
     past_training = record.get("finished") or folder.model.exists() or folder.exports
     is_ours = "id" in record or (own and not past_training)
     if not (is_ours and _asks_for_its_own(job, earlier, own)):
@@ -79,10 +73,7 @@ def find_start(folder: RunFolder, job: JobConfig) -> Start:
     if past_training and folder.results():
         return _past_training(folder, job, earlier, start, bool(record.get("finished")))
     if own is not None:
-        resumed = _from_checkpoint(own, job)
-        warnings = [f"{fault}. Going back to step {own.step}." for fault in faults]
-        warnings += resumed.warnings
-        return dataclasses.replace(resumed, run_id=start.run_id, warnings=warnings)
+        return dataclasses.replace(_from_checkpoint(own, faults, job), run_id=start.run_id)
     if faults:
         raise CheckpointError(f"{faults[0]}. There is no other: remove it to start from nothing.")
     if not folder.results():
@@ -104,18 +95,24 @@ def require_same_inputs(start: Start, digests: Mapping[str, str], job: JobConfig
     if "train" not in changed or _may_change(job, "data.train"):
         return
     remedy = "To go on all the same, add checkpoint.may_change=[data.train]."
+    if start.checkpoint is not None and start.checkpoint.manifest["format_version"] == 1:
+        remedy = (
+            "An earlier release began the run, and this release may tokenize that data "
+            f"differently. {remedy}"
+        )
+    elif start.trained:
+        remedy = "To train on it, use a new hydra.run.dir."
     raise ConfigError(
         f"data.train: {name_of(job.data.train)} no longer gives the rows that this run was trained "
-        "on. The text, the tokenizer, or a key that picks or holds out text has changed. "
-        + ("To train on it, use a new hydra.run.dir." if start.trained else remedy)
+        "on. The text, the tokenizer, or a key that picks or holds out text has changed. " + remedy
     )
 
 
 def _asks_for_its_own(job: JobConfig, earlier: Mapping[str, Any], own: Checkpoint | None) -> bool:
     """Whether `checkpoint.resume` lets the folder's run go on."""
-    if job.checkpoint.resume in ("auto", earlier.get("checkpoint", {}).get("resume")):
+    if job.checkpoint.resume == "auto" or "checkpoint.resume" not in changes(earlier, job):
         return True
-    return own is not None and _named(job).path.resolve() == own.path.resolve()
+    return own is not None and _named(job)[0].path.resolve() == own.path.resolve()
 
 
 def _past_training(
@@ -130,45 +127,49 @@ def _past_training(
 
 
 def _new_here(job: JobConfig) -> Start:
-    return Start() if job.checkpoint.resume == "auto" else _from_checkpoint(_named(job), job)
+    return Start() if job.checkpoint.resume == "auto" else _from_checkpoint(*_named(job), job)
 
 
-def _from_checkpoint(checkpoint: Checkpoint, job: JobConfig) -> Start:
+def _from_checkpoint(checkpoint: Checkpoint, faults: list[str], job: JobConfig) -> Start:
+    """`faults` are those of the later checkpoints."""
     _require_same(checkpoint, job)
-    warnings = _of_another_split(checkpoint, job)
+    _require_states(checkpoint, job)
+    warnings = [f"{fault}. Going back to step {checkpoint.step}." for fault in faults]
+    warnings += _of_another_split(checkpoint, job)
     return Start(checkpoint=checkpoint, data=checkpoint.manifest["data"], warnings=warnings)
 
 
 def _of_another_split(checkpoint: Checkpoint, job: JobConfig) -> list[str]:
     saved, kind = checkpoint.manifest, job.model.loss_cfg.loss_type
-    before = saved["state"]["ranks"], saved["config"]["train"]["micro_batch_size"]
-    now = count_ranks(job.parallel.nproc), job.train.micro_batch_size
+    other_ranks = saved["state"]["ranks"] != count_ranks(job.parallel.nproc)
+    differs = other_ranks or "train.micro_batch_size" in changes(saved, job)
     warning = (
         "The ranks or micro-batches are not the checkpoint's, and with "
         f"model.loss_cfg.loss_type={kind} the loss can depend on them."
     )
-    return [warning] * (before != now and kind != "per_token_loss")
+    return [warning] * (differs and kind != "per_token_loss")
 
 
-def _named(job: JobConfig) -> Checkpoint:
-    """A checkpoint, or the newest in a run folder or its `checkpoints/`."""
+def _named(job: JobConfig) -> tuple[Checkpoint, list[str]]:
+    """A checkpoint, or the newest whole one in a run folder, with the faults of any after it."""
     path = Path(job.checkpoint.resume).expanduser()
     for folder in (path / "checkpoints", path):
-        if found := folders.newest(folder.absolute())[0]:
-            return found
+        found, faults = folders.newest(folder.absolute())
+        if found is not None:
+            return found, faults
+        if faults:
+            raise CheckpointError(f"{faults[0]}. {folder} holds no whole one.")
     if not (path / folders.MANIFEST).exists():
         raise ConfigError(
             f"checkpoint.resume cannot be {path}: it holds no checkpoint. Allowed: auto, a run "
             "folder, or one of its checkpoints/step-N. For a model/, set model.model_name_or_path."
         )
-    return Checkpoint.at(path.absolute())
+    return Checkpoint.at(path.absolute()), []
 
 
 def _require_same(checkpoint: Checkpoint, job: JobConfig) -> None:
     free = (*_HOW_IT_RUNS, *_AFTER_TRAINING, *_TEXT, "gateskip.calibration_rows")
-    if keys := _differences(
-        checkpoint.manifest["config"], job, (*free, *job.checkpoint.may_change)
-    ):
+    if keys := _differences(checkpoint.manifest, job, (*free, *job.checkpoint.may_change)):
         raise ConfigError(
             f"{checkpoint.path} cannot be resumed with another config: {keys}. Set them back, use "
             "a new hydra.run.dir, or list those that you mean to change in checkpoint.may_change."
@@ -180,14 +181,23 @@ def _require_same(checkpoint: Checkpoint, job: JobConfig) -> None:
         )
 
 
+def _require_states(checkpoint: Checkpoint, job: JobConfig) -> None:
+    for key, state in checkpoint.manifest["state"]["callbacks"].items():
+        wanted = job.callbacks.get(key.removeprefix("callbacks.")) is not None
+        if state is None and wanted and not _may_change(job, key):
+            raise ConfigError(
+                f"{checkpoint.path} lacks the state of {key}, which could not be saved. To go on "
+                f"with that callback starting afresh, add checkpoint.may_change=[{key}]."
+            )
+
+
 def _may_change(job: JobConfig, key: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in job.checkpoint.may_change)
 
 
 def _differences(saved: Mapping[str, Any], job: JobConfig, free: tuple[str, ...]) -> str:
-    before, now = (flat_config(JobConfig(), one) for one in (saved, described(job)))
     return ", ".join(
-        f"{key} (was {before.get(key)!r}, is {now.get(key)!r})"
-        for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key) and not any(fnmatchcase(key, one) for one in free)
+        f"{key} (was {before!r}, is {now!r})"
+        for key, (before, now) in changes(saved, job).items()
+        if not any(fnmatchcase(key, one) for one in free)
     )

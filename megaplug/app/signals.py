@@ -1,14 +1,45 @@
-"""SIGTERM, SIGHUP and Ctrl-C end a command at once, or while it trains after the step."""
+"""A signal ends a command at once, or while it trains after the step is saved."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from megaplug.errors import Stopped
+from megaplug.errors import Stopped, TrainingError
 
-TERMINATING = signal.SIGTERM, signal.SIGHUP
+# Schedulers send these ahead of a time limit or a preemption; submitit asks Slurm for SIGUSR2.
+WARNING = signal.SIGUSR1, signal.SIGUSR2
+TERMINATING = signal.SIGTERM, signal.SIGHUP, *WARNING
+
+_warnings: list[int] = []  # those received
+
+
+@contextmanager
+def requeueing() -> Iterator[None]:
+    """Once a warning signal has stopped the command, its earlier handler is called.
+
+    submitit's requeues the job and exits on the spot, so it must wait until the run has saved.
+    """
+    _warnings.clear()
+    try:
+        yield
+    except Stopped:
+        if not _warnings or not callable(handler := signal.getsignal(_warnings[0])):
+            raise
+        try:
+            handler(_warnings[0], None)
+        except Exception as error:
+            raise TrainingError(
+                f"{signal.Signals(_warnings[0]).name} has stopped the job. {error} Repeat the "
+                "command to go on; hydra.launcher.max_num_timeout allows more requeues."
+            ) from None
+        # submitit's handler returns in all tasks but the first. Slurm may answer a task's failure
+        # by killing the first, before that has asked to be requeued.
+        if "submitit" in sys.modules:
+            sys.exit(0)
+        raise
 
 
 @contextmanager
@@ -45,10 +76,16 @@ def noting(then: Callable[[], None] = lambda: None) -> Iterator[Callable[[], int
 @contextmanager
 def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
     """A signal that is ignored stays so, as SIGHUP is under nohup and Ctrl-C in our ranks."""
+
+    def handle(number: int, frame: Any) -> None:
+        if number in WARNING:  # on a preemption it may follow a SIGTERM
+            _warnings.append(number)
+        handler(number, frame)
+
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, *TERMINATING) if is_main else ()
     before = {
-        number: signal.signal(number, handler)
+        number: signal.signal(number, handle)
         for number in numbers
         if signal.getsignal(number) not in (signal.SIG_IGN, None)
     }

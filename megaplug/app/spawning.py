@@ -8,25 +8,23 @@ import signal
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import wait
-from pathlib import Path
+from mmap import mmap
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from megaplug.app import signals
-from megaplug.errors import MegaplugError, Stopped, TrainingError
+from megaplug.errors import MegaplugError, Stopped, TrainingError, described_failure
+from megaplug.redaction import withheld
 
 Ranked = Callable[..., None]  # takes `rank`, `world_size` and `store`
 
 STOPPING_S = 120.0  # for the others, once a rank has stopped as it was asked to
 _STOPPED = 128 + signal.SIGTERM
 _SET_PARENT_DEATH_SIGNAL = 1
-# In characters: a full pipe would block the rank that writes.
-_LONGEST_CAUSE, _LONGEST_REPORT = 500, 6000
 
 
 def spawn(run: Ranked, world_size: int) -> None:
@@ -34,10 +32,8 @@ def spawn(run: Ranked, world_size: int) -> None:
     context = multiprocessing.get_context("spawn")
     errors = context.SimpleQueue()
     # The ranks meet through a file, so that no port can be taken.
-    with tempfile.TemporaryDirectory(prefix="megaplug-") as folder:
-        # Through a pipe, starting a rank would wait until it has read its work.
-        Path(folder, "work").write_bytes(pickle.dumps(run))
-        shared = folder, world_size, errors, os.getpid()
+    with tempfile.TemporaryDirectory(prefix="megaplug-") as folder, _nameless(run) as work:
+        shared = folder, work, world_size, errors, os.getpid()
         ranks = [context.Process(target=_rank_main, args=(n, *shared)) for n in range(world_size)]
         try:
             _start(ranks)
@@ -60,6 +56,17 @@ def spawn(run: Ranked, world_size: int) -> None:
     if received() or killed or _STOPPED in statuses:
         raise Stopped(received() or signal.SIGTERM)
     raise TrainingError(error or f"Rank {failed} has exited with status {statuses[failed]}.")
+
+
+def _nameless(run: Ranked) -> Connection:
+    """The work holds the job's secrets, so its file has no name, and not even a kill leaves it.
+
+    Through a pipe, starting a rank would wait until it has read its work. A `Connection` is how
+    multiprocessing hands on a descriptor.
+    """
+    with tempfile.TemporaryFile() as file:
+        pickle.dump((run, withheld), file)
+        return Connection(os.dup(file.fileno()))
 
 
 def _start(ranks: Sequence[Any]) -> None:
@@ -104,7 +111,9 @@ def _killed(rank: int, number: int) -> str:
     return message
 
 
-def _rank_main(rank: int, folder: str, world_size: int, errors: Any, parent: int) -> None:
+def _rank_main(
+    rank: int, folder: str, work: Connection, world_size: int, errors: Any, parent: int
+) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if os.getppid() != parent:
@@ -113,7 +122,9 @@ def _rank_main(rank: int, folder: str, world_size: int, errors: Any, parent: int
     torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
     try:
         with signals.raising():
-            run: Ranked = pickle.loads(Path(folder, "work").read_bytes())
+            with work, mmap(work.fileno(), 0) as content:  # the ranks share one file position
+                run, parents = pickle.loads(content)
+            withheld.become(parents)
             store = dist.FileStore(os.path.join(folder, "store"), world_size)
             run(rank=rank, world_size=world_size, store=store)
         return
@@ -123,9 +134,7 @@ def _rank_main(rank: int, folder: str, world_size: int, errors: Any, parent: int
         errors.put(error)
         status = 1
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}"[:_LONGEST_CAUSE]
-        trace = traceback.format_exc()[-_LONGEST_REPORT:]
-        errors.put(f"Rank {rank} has failed with {cause}\n\n{trace}")
+        errors.put(described_failure(rank, error))
         status = 1
     sys.stdout.flush()
     sys.stderr.flush()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from megaplug.app.overrides import fixed_keys
+from megaplug.app.overrides import fixed_keys, unresolved
 from megaplug.config import JobConfig
 from megaplug.config.checking import nearest
 from megaplug.errors import ConfigError, MegaplugError
@@ -21,7 +21,9 @@ class UnknownObjectiveError(ConfigError):
 def name_in_wandb(job: JobConfig, settings: Any, typed: Sequence[str]) -> None:
     """By its number, and its overrides but for those that were `typed` with a single value."""
     fixed = fixed_keys(typed)
-    swept = [one for one in settings.overrides.task if one.partition("=")[0] not in fixed]
+    swept = [
+        one for one in unresolved(settings.overrides.task) if one.partition("=")[0] not in fixed
+    ]
     job.wandb.name = job.wandb.name or redacted(" ".join([f"{settings.job.num}:", *swept]))
     job.wandb.group = job.wandb.group or "/".join(Path(settings.sweep.dir).absolute().parts[-2:])
 

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 
 from megaplug import model_folder, ranks
-from megaplug.app import energy, launch, saved_model, signals, speed, ungating
+from megaplug.app import divergence, energy, launch, saved_model, signals, speed, ungating
 from megaplug.app.assembly import assemble
 from megaplug.app.exporting import export
 from megaplug.app.generated_text import generated_rows
-from megaplug.app.opening import folder_for_training, logging_if, recorded, telling_how_to_resume
+from megaplug.app.opening import folder_for_training, logging_if, record_run, telling_how_to_resume
 from megaplug.app.preflight import Plan, plan_training
-from megaplug.app.resuming import Start, described, require_same_inputs
+from megaplug.app.resuming import Start, require_same_inputs
+from megaplug.app.stored_config import described, environment_digests
 from megaplug.app.user_callbacks import build_callbacks
 from megaplug.attachment import Attachment
 from megaplug.callback import Callback, Metrics
@@ -42,6 +43,7 @@ from megaplug.training.callbacks.validation import Validation
 from megaplug.training.checkpoints import folders
 from megaplug.training.checkpoints.saver import Saver
 from megaplug.training.checkpoints.tensors import read_whole
+from megaplug.training.failures import Failures
 from megaplug.training.loop import train
 
 log = logging.getLogger(__name__)
@@ -62,7 +64,7 @@ def run(job: JobConfig, path: Path, command: Sequence[str] = ()) -> None:
         with logging_if(first, folder):
             plan = plan_training(job, folder)
             require_same_inputs(start, plan.digests, job)
-            plan = recorded(plan, start)
+            record_run(plan, start)
         with telling_how_to_resume(command, folder, first):
             if start.trained:
                 launch.leave_group()
@@ -101,7 +103,7 @@ def _run_rank(plan: Plan, start: Start, device: torch.device) -> None:
             return
         if start.trained:
             log.info("The model is trained already, so only the stages after that run again.")
-            figures = start.still_holding(folder.without_exports(), plan.digests)
+            figures = start.still_holding(folder.set_exports_aside(), plan.digests)
         else:
             earlier = start.checkpoint.path.parents[1] if start.checkpoint else None
             folder.keep_metrics(start.step, earlier)
@@ -114,6 +116,7 @@ def _run_rank(plan: Plan, start: Start, device: torch.device) -> None:
                 _train_and_save(plan, start, device, figures, reporter)
                 launch.leave_group()
                 gc.collect()  # hooks keep the sharded model in a cycle
+            divergence.refuse_diverged(reporter.summary)
             with speed.explaining_failures(plan.setting):
                 _after_training(plan, device, reporter)
         folder.mark_finished()
@@ -135,7 +138,7 @@ def _train_and_save(
 ) -> None:
     """Only rank 0 has a `reporter`."""
     setting, job = plan.setting, plan.setting.job
-    with speed.explaining_failures(setting):
+    with speed.explaining_failures(setting), Failures(job.parallel.timeout) as failures:
         model, attachment, had_gates = assemble(setting, device)
         torch.manual_seed(job.train.seed + ranks.rank())  # for dropout
         if start.checkpoint is None:
@@ -153,15 +156,22 @@ def _train_and_save(
             saver = Saver(folder, job.checkpoint, describe, signal, start.checkpoint, job.parallel)
             report = reporter.step if reporter else lambda _: None
             arguments = batches, job.train.steps, job.optim, callbacks, report
-            figures |= train(model, attachment, *arguments, saver, job.train.max_bad_steps)
+            figures |= train(
+                model, attachment, *arguments, saver, job.train.max_bad_steps, failures
+            )
         if signal():  # it came during the last save
             raise Stopped(signal())
 
         if (gates := attachment.gates) is not None:
             kept = attachment.calibrate(_calibration_batches(plan, device))
             figures |= {"gateskip/calibration_kept": kept, "gateskip/budget": gates.budget}
+        verdict: dict[str, str] = {}
+        with failures.deferring():
+            verdict = divergence.verdict(plan, model)
+        failures.agree()
         if reporter is not None:
-            reporter.record(figures)
+            with failures.deferring():
+                reporter.record({**figures, **verdict})
         model_folder.save(model, setting.folder.model, tokenizer=setting.tokenizer)
 
 
@@ -190,11 +200,16 @@ def _describe(
     """What a checkpoint holds beside the state of the training."""
     if reporter is not None:
         reporter.secure_steps()
-    manifest = {"config": described(plan.setting.job), "data": plan.digests, "figures": figures}
+    manifest: dict[str, Any] = {
+        "config": described(plan.setting.job),
+        "data": plan.digests,
+        "figures": figures,
+    }
     generated = plan.train_rows.more
     tensors = {GENERATED_ROWS: torch.from_numpy(np.stack(generated))} if generated else {}
     rows_done = start.rows_done(step, plan.setting.job.train.batch_size)
-    return manifest | {"rows_done": rows_done}, tensors
+    manifest |= {"environment": environment_digests(plan.setting.job), "rows_done": rows_done}
+    return manifest, tensors
 
 
 def _calibration_batches(plan: Plan, device: torch.device) -> list[Batch]:

@@ -1,16 +1,15 @@
 """The callbacks that a config names under `callbacks`."""
 
 import json
-import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from megaplug import targets
 from megaplug.callback import Callback, Metrics, Step
 from megaplug.config import JobConfig
 from megaplug.errors import ConfigError
-
-log = logging.getLogger(__name__)
+from megaplug.redaction import mapped, secrets_in
 
 _HOOKS = "on_train_start, on_step_end and on_train_end"
 
@@ -18,8 +17,13 @@ _HOOKS = "on_train_start, on_step_end and on_train_end"
 class UserCallback(Callback):
     """Passes on the public hooks. A user's may return nothing, or tensors."""
 
-    def __init__(self, key: str, callback: Callback) -> None:
+    def __init__(self, key: str, callback: Callback, arguments: Mapping[str, Any]) -> None:
         self._key, self._callback = key, callback
+        # In a checkpoint, a secret among the arguments gives way to a note of which one it is.
+        self._secrets = {
+            f"<secret {number}: {'.'.join(path)}>": secret
+            for number, (path, secret) in enumerate(secrets_in(arguments))
+        }
 
     @property
     def state_key(self) -> str:
@@ -28,6 +32,9 @@ class UserCallback(Callback):
     def on_train_start(self) -> None:
         self._callback.on_train_start()
 
+    def on_step_queued(self, number: int) -> None:
+        self._callback.on_step_queued(number)
+
     def on_step_end(self, step: Step) -> Metrics:
         return self._figures(self._callback.on_step_end(step))
 
@@ -35,14 +42,18 @@ class UserCallback(Callback):
         return self._figures(self._callback.on_train_end())
 
     def state(self) -> dict[str, Any]:
+        state = self._callback.state() or {}
         try:
-            return dict(json.loads(json.dumps(self._callback.state() or {}, default=_listed)))
-        except Exception as error:  # the weights are worth more than this state
-            log.warning("The checkpoint lacks the state of %s: %r", self._key, error)
-            return {}
+            plain = dict(json.loads(json.dumps(state, default=_listed)))
+        except (TypeError, ValueError) as error:
+            raise ConfigError(
+                f"The state of {self._key} cannot be saved: {error}. Allowed: a mapping of "
+                "numbers, texts, tensors, and lists and mappings of those."
+            ) from None
+        return _replaced(plain, {secret: note for note, secret in self._secrets.items()})
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._callback.restore(state)
+        self._callback.restore(_replaced(state, self._secrets))
 
     def close(self) -> None:
         self._callback.close()
@@ -61,24 +72,32 @@ class UserCallback(Callback):
 def check_targets(job: JobConfig) -> None:
     """Nothing is built yet: a callback may open files, or ask for its rank."""
     for key, target in _named(job):
-        if isinstance(found := targets.find(target, key), type) and not issubclass(found, Callback):
-            raise _not_a_callback(key, found)
+        if isinstance(found := targets.find(target, key), type):
+            _check_class(key, found)
 
 
 def build_callbacks(job: JobConfig) -> list[Callback]:
     callbacks: list[Callback] = []
     for key, target in _named(job):
-        if not isinstance(callback := targets.build(target, key), Callback):
-            raise _not_a_callback(key, type(callback))
-        for name in dir(type(callback)):
-            if name.startswith("on_") and not hasattr(Callback, name):
-                log.warning("%s has %s, which is no hook. Hooks: %s.", key, name, _HOOKS)
-        callbacks.append(UserCallback(key, callback))
+        _check_class(key, type(callback := targets.build(target, key)))
+        callbacks.append(UserCallback(key, callback, target))
     return callbacks
 
 
 def _named(job: JobConfig) -> Iterator[tuple[str, Any]]:
     return ((f"callbacks.{name}", one) for name, one in job.callbacks.items() if one is not None)
+
+
+def _replaced(state: dict[str, Any], texts: Mapping[str, str]) -> dict[str, Any]:
+    if not texts:
+        return state
+    pattern = re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+
+    def changed(_: Any, value: Any) -> Any:
+        is_text = isinstance(value, str)
+        return pattern.sub(lambda found: texts[found[0]], value) if is_text else value
+
+    return dict(mapped(changed, state))
 
 
 def _listed(value: Any) -> Any:
@@ -87,5 +106,12 @@ def _listed(value: Any) -> Any:
     return value.tolist()
 
 
-def _not_a_callback(key: str, kind: type) -> ConfigError:
-    return ConfigError(f"{key} cannot be a {kind.__name__}. Allowed: a megaplug.Callback.")
+def _check_class(key: str, kind: type) -> None:
+    if not issubclass(kind, Callback):
+        raise ConfigError(f"{key} cannot be a {kind.__name__}. Allowed: a megaplug.Callback.")
+    for name in dir(kind):
+        if name.startswith("on_") and callable(getattr(kind, name)) and not hasattr(Callback, name):
+            raise ConfigError(
+                f"{key} has {name}, which is no hook and would never be called. Allowed: {_HOOKS}. "
+                "Give a method of your own a name that does not start with on_."
+            )

@@ -10,7 +10,7 @@ import jinja2
 from megaplug import __version__
 from megaplug.config.checking import flat
 from megaplug.publishing import publishing
-from megaplug.redaction import redacted
+from megaplug.redaction import redacted, redacted_config
 from megaplug.reporting.closing_table import sections_of
 from megaplug.reporting.console import printable
 from megaplug.reporting.drawing import Plot
@@ -33,7 +33,7 @@ def write_page(template: str, path: Path, **values: Any) -> None:
 
 def write_run_report(folder: RunFolder, plots: Sequence[Plot], failure: str | None) -> None:
     record, samples = folder.read_record(), folder.read_samples()
-    config = dict(flat(record.get("config", {})))
+    config = dict(flat(redacted_config(record.get("config", {}))))
     shares = [
         share for one in samples for part in one.get("compute", {}).values() for _, share in part
     ]

@@ -9,6 +9,7 @@ from typing import Any
 from megaplug.config import JobConfig
 from megaplug.config.checking import flat_config, nearest
 from megaplug.errors import ConfigError
+from megaplug.redaction import redacted_config
 from megaplug.reporting.console import last_ending
 from megaplug.reporting.drawing import ACCENT, FAINT, INK, Plot, drawn
 from megaplug.reporting.plots import QUALITY
@@ -30,7 +31,8 @@ class Job:
     @classmethod
     def at(cls, folder: RunFolder, name: str) -> "Job":
         record, figures = folder.read_record(), folder.read_figures()
-        config = flat_config(JobConfig(), record["config"]) if "config" in record else {}
+        stored = record.get("config")
+        config = flat_config(JobConfig(), redacted_config(stored)) if stored else {}
         if KEPT not in figures and "eval/perplexity" in figures:  # it has no gates
             figures[KEPT] = 1.0
         return cls(name, config, figures, record.get("data", {}).get("eval"), failure_of(folder))

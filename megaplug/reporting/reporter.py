@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from megaplug.publishing import make_durable
+from megaplug.redaction import redacted
 from megaplug.reporting.closing_table import closing_table
 from megaplug.reporting.console import ProgressBar, ending_of
 from megaplug.reporting.drawing import Plot
@@ -54,7 +55,7 @@ class Reporter:
     def record(self, figures: Mapping[str, Any]) -> None:
         """Writes at once, so that a later stage's failure loses no earlier figure."""
         self._flush()
-        self.summary.update(figures)
+        self.summary.update({k: redacted(v) if type(v) is str else v for k, v in figures.items()})
         self.folder.write_summary(self.summary)
 
     def __enter__(self) -> Self:

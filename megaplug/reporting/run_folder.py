@@ -1,11 +1,11 @@
 """The files of a run."""
 
 import fcntl
+import itertools
 import json
 import logging
 import math
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -15,10 +15,13 @@ from typing import Any
 from megaplug import __version__
 from megaplug.errors import ConfigError, refuse_newer_format
 from megaplug.publishing import publishing
+from megaplug.redaction import redacted
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+# Near the top of every page that templates/page.html has made.
+_OUR_PAGE = b"content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">"
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,9 @@ class RunFolder:
 
     @property
     def report(self) -> Path:
-        return self.path / "report.html"
+        """`report.html`, or `report-2.html` and so on where a user's own file has that name."""
+        paths = (self.path / f"report{f'-{n}' * (n > 1)}.html" for n in itertools.count(1))
+        return next(path for path in paths if not os.path.lexists(path) or _is_our_page(path))
 
     @property
     def expert_loads(self) -> Path:
@@ -101,10 +106,19 @@ class RunFolder:
                 f"{', '.join(found)}.{remark} Allowed: a new folder, or one without results."
                 + advice
             )
+        if "megaplug" in self.read_record():
+            return
+        written = [self.record, self.expert_loads, self.trace, self.power, self.readings(0, True)]
+        written += self.path.glob("power*-rank[0-9]*.csv")
+        if found := [path.name for path in written if path.exists()]:
+            raise ConfigError(
+                f"hydra.run.dir cannot be {self.path}: a run would overwrite its "
+                f"{', '.join(found)}. Allowed: a new folder, or one without such files."
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Two commands started in the same second are given the same folder. One must give way."""
+        """Of two commands that are given the same folder, one must give way."""
         with ExitStack() as stack:
             try:  # a file that is open for writing: NFS shows other nodes no lock on a folder
                 lock = stack.enter_context((self.path / ".lock").open("a"))
@@ -134,11 +148,14 @@ class RunFolder:
     def mark_finished(self) -> None:
         _write(self.record, json.dumps(self.read_record() | {"finished": True}, indent=2))
 
-    def without_exports(self) -> dict[str, Any]:
-        """Removes what an unfinished run has made from its model. Returns the figures that stay."""
-        for path in self.exports:
-            log.warning("%s is from a run that did not finish, and is removed.", path.name)
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    def set_exports_aside(self) -> dict[str, Any]:
+        """Makes way for new ones from the same model. Returns the figures that stay."""
+        if exports := self.exports:
+            folders = (self.path / f"earlier-export-{n}" for n in itertools.count(1))
+            (aside := next(folder for folder in folders if not folder.exists())).mkdir()
+            for path in exports:
+                path.rename(aside / path.name)
+                log.info("The earlier %s is now in %s/.", path.name, aside.name)
         later = ("export/", "curve/", "router/")
         scored = ("eval/perplexity", "eval/tokens", "gateskip/kept")
         figures = self.read_summary().items()
@@ -180,7 +197,12 @@ class RunFolder:
         return {key: value for key, value in summary.items() if isinstance(value, int | float)}
 
     def write_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
-        _write(self.samples, "\n".join(map(json.dumps, samples)))
+        """A sample's shading spells its text out in pieces, so it goes if that has a secret."""
+        lines = []
+        for sample in samples:
+            texts = {key: redacted(sample[key]) for key in ("prompt", "text")}
+            lines.append(json.dumps(sample if texts.items() <= sample.items() else texts))
+        _write(self.samples, "\n".join(lines))
 
     def read_samples(self) -> list[dict[str, Any]]:
         return list(_read_lines(self.samples))
@@ -208,9 +230,17 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Up to a line that a kill has cut short."""
-    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
-        yield from map(json.loads, file)
+    """Without any line that a kill has cut short, or that is damaged."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                yield json.loads(line)
+
+
+def _is_our_page(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return _OUR_PAGE in file.read(1024)
+    return False
 
 
 def _write(path: Path, text: str) -> None:

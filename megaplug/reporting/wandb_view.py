@@ -1,9 +1,10 @@
 """Mirrors a run to W&B. It never prompts, and its failures never end the run."""
 
+import functools
 import io
 import logging
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from megaplug.reporting.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 SAMPLES = "samples"
+# W&B's own are 90 s and for ever. WANDB_INIT_TIMEOUT and WANDB_FINISH_TIMEOUT overrule ours.
+TIMEOUTS_S = {"init_timeout": 10.0, "finish_timeout": 60.0}
+SLOWEST_UPLOAD_BYTES_PER_S = 1e6
 
 
 class WandbView:
@@ -33,37 +37,56 @@ class WandbView:
         self._last_step = job.get("train", {}).get("steps")
         self._uploads_gguf = config.upload_gguf
         self._run: Any = None
+        self._online = False
         if config.mode == "disabled":
             return
         with self._guarded():
             import wandb
 
-            settings = wandb.Settings(silent=True, console="off")
-            wandb.setup(settings)
-            online = config.mode != "offline" and wandb.login(prompt=False, verify=False)
-            if not online and run_id:  # an offline record cannot be continued, only written anew
-                for earlier in folder.glob(f"wandb/offline-run-*-{run_id}"):
-                    shutil.rmtree(earlier)
-            self._run = wandb.init(
+            quiet = {"silent": True, "console": "off", "finish_timeout_raises": True}
+            given, unset = wandb.setup(wandb.Settings(**quiet)).settings, wandb.Settings()
+            timeouts = {
+                key: seconds
+                for key, seconds in TIMEOUTS_S.items()
+                if getattr(given, key) == getattr(unset, key)
+            }
+            start = functools.partial(
+                wandb.init,
                 id=run_id,
-                resume="allow" if online and run_id else None,
-                mode="online" if online else "offline",
                 project=config.project,
                 entity=config.entity,
                 name=config.name or name,
                 group=config.group,
                 config=job,
                 dir=folder,
-                settings=settings,
+                settings=wandb.Settings(**quiet, **timeouts),
             )
-            if online:
-                log.info("W&B: %s", self._run.url)
-                self._next_step = self._run.step
-            else:
-                reason = "" if config.mode == "offline" else "has no login, so it "
+            reason = ""
+            if config.mode != "offline":
+                reason = "has no login, so it "
+                if wandb.login(prompt=False, verify=False):
+                    reason = self._start_online(start, run_id)
+            if not self._online:
+                # An offline record cannot be continued, only written anew.
+                for earlier in folder.glob(f"wandb/offline-run-*-{run_id}"):
+                    shutil.rmtree(earlier)
+                self._run = start(mode="offline")
                 log.info("W&B %slogs offline; `wandb sync` uploads the run later.", reason)
         for metrics in history if self._run else ():
             self.log(metrics)
+
+    def _start_online(self, start: Callable[..., Any], run_id: str | None) -> str:
+        """Returns why it could not, as the start of a sentence."""
+        try:
+            self._run = start(mode="online", resume="allow" if run_id else None)
+        except Exception as error:
+            import wandb
+
+            wandb.teardown()  # its service would keep the run's id for the attempt that failed
+            return f"could not start online ({error}), so it "
+        log.info("W&B: %s", self._run.url)
+        self._online, self._next_step = True, self._run.step
+        return ""
 
     def log(self, metrics: Mapping[str, float]) -> None:
         if self._run is not None and metrics["step"] >= self._next_step:
@@ -94,13 +117,20 @@ class WandbView:
                 artifact = wandb.Artifact(f"gguf-{self._run.id}", type="model")
                 artifact.add_file(str(folder.gguf), policy="immutable", skip_cache=True)
                 self._run.log_artifact(artifact)
+                if self._online:  # a large file needs longer than `finish` waits
+                    upload_s = folder.gguf.stat().st_size / SLOWEST_UPLOAD_BYTES_PER_S
+                    artifact.wait(int(TIMEOUTS_S["finish_timeout"] + upload_s))
 
     def close(self, summary: Mapping[str, Any], *, failed: bool) -> None:
         """Without this, the next job of a sweep would be handed the same run."""
         if self._run is not None:
             with self._guarded():
                 self._run.summary.update(dict(summary))
-                self._run.finish(exit_code=int(failed))
+                record = Path(self._run.dir).parent
+                try:
+                    self._run.finish(exit_code=int(failed))
+                except TimeoutError:
+                    log.warning("W&B did not answer. `wandb sync %s` uploads the rest.", record)
         self._run = None
 
     @contextmanager

@@ -2,6 +2,9 @@
 
 Nothing in a step waits for the device. Its figures are copied to the host behind it, and are read
 once the next step is queued, so a GPU always has work.
+
+When a callback fails, the steps that are already queued are finished, so that the weights are those
+of the last step counted. That step is saved, and then the error is raised.
 """
 
 import logging
@@ -16,6 +19,7 @@ from typing import Any
 
 import torch
 
+from megaplug import ranks
 from megaplug.attachment import Attachment
 from megaplug.callback import Callback, Metrics, Step
 from megaplug.config import OptimConfig
@@ -23,6 +27,7 @@ from megaplug.data.batches import Batch
 from megaplug.errors import TrainingError
 from megaplug.training.checkpoints.saver import Saver
 from megaplug.training.checkpoints.state import TrainingState
+from megaplug.training.failures import Failures
 from megaplug.training.optimizer import build_optimizer, gradient_norm, lr_share, update
 from megaplug.transfers import Staged
 
@@ -65,39 +70,59 @@ def train(
     report: Callable[[Metrics], None],
     saver: Saver | None = None,
     max_bad_steps: int = 1,
+    failures: Failures | None = None,
 ) -> Metrics:
     """Trains a sharded model, from the `saver`'s checkpoint if it has one, and returns the figures.
 
     `batches` yields this rank's micro-batches for each step. `report` gets each step's metrics.
+    A failure after the last update is left in `failures`, so that the caller can save the model.
     """
     state = TrainingState(model.train(), attachment, build_optimizer(model, config), callbacks)
     with ExitStack() as stack:
+        failures = failures or stack.enter_context(Failures())
         if saver is not None:
             stack.callback(saver.close)
             if saver.start is not None:
                 state.restore(saver.start)
         for callback in callbacks:
-            stack.callback(callback.close)
+            stack.callback(failures.deferring()(callback.close))
             callback.on_train_start()
 
-        last = _Moment(model.device)
+        last, saved_step = _Moment(model.device), state.progress.step
         waiting: deque[_Queued] = deque()
-        for queued in _queue_steps(state, batches, steps, config):
+
+        def finish_steps(ahead: int) -> None:
+            nonlocal last
+            while len(waiting) > (0 if failures.agreed else ahead):
+                done = waiting.popleft()
+                metrics = _finish(state, done, done.ended.since(last), failures)
+                with failures.deferring():
+                    report(metrics)
+                failures.agree()
+                _require_health(state, max_bad_steps)
+                last = done.ended
+
+        for queued in _queue_steps(state, batches, steps, config, failures):
             waiting.append(queued)
             saves = saver is not None and saver.is_due(queued.number, steps)
             aside = any(callback.uses_model_after(queued.number) for callback in callbacks)
-            ahead = (
-                0 if saves or aside or queued.number == steps else _steps_ahead(model, callbacks)
-            )
-            while len(waiting) > ahead:
-                done = waiting.popleft()
-                report(_finish(state, done, done.ended.since(last)))
-                _require_health(state, max_bad_steps)
-                last = done.ended
+            is_last = queued.number == steps
+            finish_steps(0 if saves or aside or is_last else _steps_ahead(model, callbacks))
             if aside:
                 last = _Moment(model.device)
             if saver is not None and saves:
-                saver.save(state, last=queued.number == steps)
+                saver.save(state, is_last, failures)
+                saved_step = queued.number
+                failures.agree()
+            if failures.agreed:
+                break
+
+        finish_steps(0)
+        if state.progress.step < steps:
+            failures.agree()
+            if saver is not None and state.progress.step > saved_step:
+                saver.save(state, False, failures)
+            failures.raise_first()
 
         progress = state.progress
         figures = {
@@ -109,7 +134,9 @@ def train(
             **({"train/bad_steps": progress.bad_steps} if progress.bad_steps else {}),
         }
         for callback in callbacks:
-            figures |= callback.on_train_end()
+            with failures.deferring():
+                figures |= callback.on_train_end()
+        failures.agree()
     return figures
 
 
@@ -118,8 +145,13 @@ def _steps_ahead(model: Any, callbacks: Sequence[Callback]) -> int:
 
 
 def _queue_steps(
-    state: TrainingState, batches: Iterator[Sequence[Batch]], steps: int, config: OptimConfig
+    state: TrainingState,
+    batches: Iterator[Sequence[Batch]],
+    steps: int,
+    config: OptimConfig,
+    failures: Failures,
 ) -> Iterator[_Queued]:
+    """It ends early if a lone rank fails before a step has changed anything."""
     model, attachment, optimizer = state.model, state.attachment, state.optimizer
     device, peak_lrs = model.device, [group["lr"] for group in optimizer.param_groups]
     for number in range(state.progress.step + 1, steps + 1):
@@ -127,20 +159,29 @@ def _queue_steps(
         for group, peak_lr in zip(optimizer.param_groups, peak_lrs, strict=True):
             group["lr"] = peak_lr * share
 
-        micro_batches = next(batches)
-        attachment.begin_step(micro_batches)
-        for batch in micro_batches:
-            model(**batch, use_cache=False).loss.backward()
-        norm = gradient_norm(model)
+        random_states = state.random_states()
+        try:
+            micro_batches = next(batches)
+            attachment.begin_step(micro_batches)
+            for batch in micro_batches:
+                model(**batch, use_cache=False).loss.backward()
+            norm = gradient_norm(model)
+        except Exception as error:
+            if ranks.world_size() > 1:  # the others are inside this step's collectives
+                raise
+            failures.add(error)
+            state.set_random_states(random_states)
+            return
         sound, metrics = attachment.queue_end_step(norm.isfinite())
         update(optimizer, norm, config.max_grad_norm, skip=~sound)
 
         for callback in state.callbacks:
-            callback.on_step_queued(number)
+            with failures.deferring():
+                callback.on_step_queued(number)
         yield _Queued(number, config.lr * share, metrics, Staged(norm), began, _Moment(device))
 
 
-def _finish(state: TrainingState, queued: _Queued, step_s: float) -> Metrics:
+def _finish(state: TrainingState, queued: _Queued, step_s: float, failures: Failures) -> Metrics:
     """Reads a step's figures, counts it, and tells the callbacks."""
     metrics = {"step": queued.number, "train/lr": queued.lr, **queued.metrics()}
     loss, norm, progress = metrics["train/loss"], float(queued.norm.read()), state.progress
@@ -161,7 +202,8 @@ def _finish(state: TrainingState, queued: _Queued, step_s: float) -> Metrics:
     progress.step, progress.tokens = step.number, progress.tokens + step.tokens
     progress.time_s += step_s
     for callback in state.callbacks:
-        metrics |= callback.on_step_end(step)
+        with failures.deferring():
+            metrics |= callback.on_step_end(step)
     return metrics
 
 

@@ -139,11 +139,12 @@ class Returning(megaplug.Callback):
         return {"mine": torch.tensor([2]) if self.value == "tensor" else self}
 
 
-def test_a_callbacks_state_never_costs_the_checkpoint(caplog):
+def test_a_callbacks_state_is_json_or_an_error():
     named = {one: {"_target_": f"{__name__}.Returning", "value": one} for one in ("tensor", "odd")}
-    states = {one.state_key: one.state() for one in build_callbacks(JobConfig(callbacks=named))}
-    assert states == {"callbacks.tensor": {"mine": [2]}, "callbacks.odd": {}}
-    assert "lacks the state of callbacks.odd: TypeError('a Returning is not JSON')" in caplog.text
+    plain, odd = build_callbacks(JobConfig(callbacks=named))
+    assert plain.state() == {"mine": [2]}
+    with pytest.raises(MegaplugError, match=r"callbacks\.odd cannot be saved: a Returning is not"):
+        odd.state()
 
 
 def test_a_callback_may_return_nothing_or_tensors_but_not_the_trainers_names():
@@ -164,10 +165,10 @@ class Misspelt(megaplug.Callback):
         pass
 
 
-def test_a_misspelt_hook_is_named(caplog):
-    build_callbacks(JobConfig(callbacks={"one": {"_target_": f"{__name__}.Misspelt"}}))
-    (message,) = caplog.messages
-    assert "callbacks.one has on_step, which is no hook" in message
+@pytest.mark.parametrize("stage", [check_targets, build_callbacks])
+def test_a_misspelt_hook_is_refused(stage):
+    with pytest.raises(MegaplugError, match=r"callbacks\.one has on_step, which is no hook"):
+        stage(JobConfig(callbacks={"one": {"_target_": f"{__name__}.Misspelt"}}))
 
 
 def test_an_experiment_needs_its_header_and_may_have_a_byte_order_mark(tmp_path):

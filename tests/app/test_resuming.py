@@ -20,10 +20,22 @@ import torch
 from safetensors.torch import load_file
 
 from megaplug import load
+from megaplug.app.resuming import find_start
+from megaplug.errors import CheckpointError
 from megaplug.reporting.console import last_ending
+from megaplug.reporting.run_folder import RunFolder
 from tests import tiny
 from tests.app import faults
-from tests.app.commands import Run, environment_at, forking_ranks, run, start, wandb_history
+from tests.app.commands import (
+    Run,
+    compose,
+    environment_at,
+    forking_ranks,
+    run,
+    start,
+    wandb_history,
+)
+from tests.training.test_checkpoints import overwrite
 
 STEPS = 24
 TIMED = re.compile("tokens_per_s|tflops|memory|time_s")
@@ -112,7 +124,7 @@ def none_is_left(running):
     return not list(members())
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_saves_the_step_and_the_run_goes_on_exactly(job, whole, tmp_path, number):
     folder, keys = tmp_path / "run", (*job, "wandb.mode=offline")
     stopped = faulty(folder, keys, 6, partial(faults.signalling, number)).wait()
@@ -251,11 +263,22 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(job, whole, halfway):
     assert_same(run("train", halfway, *job).succeeded(), whole)
 
 
-def test_a_truncated_checkpoint_is_passed_over(job, whole, halfway):
-    os.truncate(next(halfway.glob("checkpoints/step-12/*.distcp")), 1000)
+def test_a_damaged_checkpoint_is_said_and_passed_over(job, whole, halfway, tmp_path):
+    overwrite(next(halfway.glob("checkpoints/step-12/*.distcp")))
     resumed = run("train", halfway, *job).succeeded()
-    assert re.search("Warning: .*step-12 is not a whole.*back to step 8", resumed.output)
+    assert re.search("Warning: .*step-12 is not a whole.*checksum.*back to step 8", resumed.output)
     assert_same(resumed, whole)
+
+
+def test_damage_in_a_run_that_is_named_is_said(job, halfway, tmp_path):
+    named, new = compose(*job[1:], f"checkpoint.resume={halfway}"), RunFolder(tmp_path / "new")
+    os.truncate(next(halfway.glob("checkpoints/step-12/*.distcp")), 1000)
+    (warning,) = find_start(new, named).warnings
+    assert re.search("step-12 is not a whole.*1000 bytes.*back to step 8", warning)
+    for file in halfway.glob("checkpoints/step-[48]/*.distcp"):
+        overwrite(file)
+    with pytest.raises(CheckpointError, match=r"step-12 is not a whole.*no whole one"):
+        find_start(new, named)
 
 
 def test_one_ranks_bad_gradient_skips_the_step_on_all_and_three_stop_the_run(job, tmp_path):
@@ -332,6 +355,19 @@ def test_a_run_that_the_released_version_stopped_goes_on(tmp_path):
     assert resumed.series("train/loss") == pytest.approx(expected["losses"], abs=1e-3)
 
 
+def test_a_released_run_whose_text_now_gives_other_tokens_is_told_how_to_go_on(tmp_path):
+    stored = shutil.copytree(Path(__file__).parents[1] / "formats/run-1", tmp_path / "stored")
+    keys = (*json.loads((stored / "expected.json").read_text())["keys"], UNREPORTED)
+    manifest = stored / "run/checkpoints/step-3/checkpoint.json"
+    content = json.loads(manifest.read_text())
+    content["data"]["train"] = "of other tokens"
+    manifest.write_text(json.dumps(content))
+    refused = run("train", stored / "run", *keys)
+    assert (refused.status, "this release may tokenize that data" in refused.output) == (1, True)
+    (remedy,) = re.findall(r"checkpoint.may_change=\[.*\]", refused.output)
+    assert "Resuming after step 3" in run("train", stored / "run", *keys, remedy).succeeded().output
+
+
 def test_a_newer_run_folder_is_refused(job, halfway):
     (halfway / "run.json").write_text(json.dumps({"format_version": 99}))
     assert "Upgrade megaplug" in run("train", halfway, *job).output
@@ -382,13 +418,3 @@ def test_a_stopped_sweep_prints_the_command_for_all_its_jobs(job, tmp_path):
     rest = [word for word in words[2:] if "hydra.sweep.dir" not in word]
     assert "Resuming after step 1" in run("train", stopped.folder, *rest).succeeded().output
     assert len(list(stopped.folder.glob("*/model"))) == 2
-
-
-def test_no_file_holds_a_token_or_key(job, tmp_path, monkeypatch):
-    secret = "hf_" + "s3cret" * 6
-    monkeypatch.setenv("HF_TOKEN", secret)
-    keys = (f"model.token={secret}", "model.note=${oc.env:HF_TOKEN}", "wandb.mode=offline")
-    done = run("train", tmp_path / "sweep", "-m", *job, *keys, "train.steps=2").succeeded()
-    assert secret not in done.output
-    files = [path for path in done.folder.rglob("*") if path.is_file()]
-    assert [path for path in files if secret.encode() in path.read_bytes()] == []

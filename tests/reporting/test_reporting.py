@@ -6,6 +6,7 @@ import types
 from contextlib import suppress
 
 import pytest
+import wandb
 from rich.console import Console
 
 from megaplug.config import WandbConfig
@@ -68,11 +69,11 @@ def test_two_runs_cannot_hold_one_folder(tmp_path):
 def mock_wandb(monkeypatch, logged_in, log=None):
     started = {}
     run = types.SimpleNamespace(
-        url="url", step=3, log=log, finish=lambda **end: started.update(end)
+        url="url", dir="files", step=3, log=log, finish=lambda **end: started.update(end)
     )
     module = types.SimpleNamespace(
-        Settings=dict,
-        setup=lambda _: None,
+        Settings=wandb.Settings,
+        setup=lambda settings: types.SimpleNamespace(settings=settings),
         login=lambda prompt, verify: pytest.fail("prompted") if prompt else logged_in,
         init=lambda **arguments: started.update(arguments) or run,
     )
@@ -123,14 +124,49 @@ def test_a_long_run_is_thinned_to_means_and_keeps_its_rare_metrics(tmp_path):
     assert "bad" not in curves
 
 
-def test_a_failed_runs_report_says_why_and_a_failed_report_spares_the_run(tmp_path, caplog):
+def test_a_failed_runs_report_says_why_and_a_failed_report_spares_the_run(
+    tmp_path, caplog, monkeypatch
+):
     folder = RunFolder(tmp_path)
     with suppress(ConfigError), Reporter(folder, draws=True) as reporter:
         reporter.record({"eval/perplexity": float("inf"), "eval/tokens": 3})
         raise ConfigError("no <room>")
     assert "The run has ended: no <room>" in Page(folder.report).text
-    folder.report.unlink()
-    folder.report.mkdir()
+    monkeypatch.setattr("megaplug.reporting.reporter.plots_of", lambda _: 1 / 0)
     with Reporter(folder, draws=True):
         pass
     assert "report.html could not be written" in caplog.text
+
+
+def test_a_users_own_report_is_kept_and_ours_is_replaced(tmp_path):
+    (tmp_path / "report.html").write_text("<html>mine</html>")
+    for perplexity in (11.0, 22.0):
+        with Reporter(RunFolder(tmp_path), draws=True) as reporter:
+            reporter.record({"eval/perplexity": perplexity, "eval/tokens": 3})
+    assert (tmp_path / "report.html").read_text() == "<html>mine</html>"
+    assert sorted(path.name for path in tmp_path.glob("*.html")) == ["report-2.html", "report.html"]
+    assert "22.00" in Page(tmp_path / "report-2.html").text
+
+
+@pytest.mark.parametrize(
+    "name", ["run.json", "power.csv", "power-rank1.csv", "trace.json.gz", "expert-loads.json"]
+)
+def test_a_folder_where_a_run_would_overwrite_a_users_file_is_refused(tmp_path, name):
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(ConfigError, match=f"would overwrite its {name}"):
+        RunFolder(tmp_path).refuse_if_used()
+
+
+def test_earlier_exports_are_moved_and_never_removed(tmp_path):
+    folder = RunFolder(tmp_path)
+    for content in ("first", "second"):
+        folder.gguf.write_text(content)
+        folder.set_exports_aside()
+    kept = [(tmp_path / f"earlier-export-{n}/model.gguf").read_text() for n in (1, 2)]
+    assert (kept, folder.exports) == (["first", "second"], [])
+
+
+def test_a_damaged_line_of_metrics_costs_no_later_one(tmp_path):
+    (folder := RunFolder(tmp_path)).metrics.write_text('{"step": 1}\n{"st\n{"step": 3}\n')
+    folder.keep_metrics(3, None)
+    assert list(folder.read_metrics()) == [{"step": 1}, {"step": 3}]

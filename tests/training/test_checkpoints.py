@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 import json
 import os
@@ -16,7 +17,7 @@ from megaplug.config import CheckpointConfig, OptimConfig, ParallelConfig
 from megaplug.errors import CheckpointError
 from megaplug.models.structure import unique_state
 from megaplug.training import loop
-from megaplug.training.checkpoints import folders, tensors
+from megaplug.training.checkpoints import checksums, folders, tensors
 from megaplug.training.checkpoints.saver import Saver
 from megaplug.training.sharding import shard
 from tests import tiny
@@ -68,9 +69,10 @@ def test_a_run_goes_on_with_or_without_offload(tmp_path, device, before, after):
     torch.testing.assert_close(resumed, weights, atol=20 * tolerance, rtol=0)
 
 
-def test_the_released_format_goes_on(tmp_path, one_rank):
-    start = folders.Checkpoint.at(FORMATS / "checkpoint-1")
-    expected = json.loads((FORMATS / "checkpoint-1-losses.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_released_format_goes_on(tmp_path, one_rank, version):
+    start = folders.Checkpoint.at(FORMATS / f"checkpoint-{version}")
+    expected = json.loads((FORMATS / f"checkpoint-{version}-losses.json").read_text())
     assert train(tmp_path, torch.device("cpu"), start)[0] == pytest.approx(expected, abs=1e-3)
 
 
@@ -145,3 +147,120 @@ def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(CheckpointError, match="Upgrade megaplug"):
         folders.newest(tmp_path)
+
+
+def overwrite(path, size=4096):
+    """In the middle, so that the file keeps its size."""
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(b"\x01" * size)
+
+
+def rewrite(old, new, path):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("__0_0.distcp", overwrite),
+        (".metadata", lambda path: overwrite(path, 1)),
+        ("checkpoint.json", lambda path: rewrite('"rows_done": 0', '"rows_done": 8', path)),
+        ("checkpoint.json", lambda path: rewrite('_version": 2', '_version": 1', path)),
+        ("checkpoint.json", lambda path: rewrite('"checksum"', '"checksun"', path)),
+    ],
+)
+def test_damage_that_keeps_the_size_is_said_and_the_one_before_is_taken(tmp_path, name, damage):
+    before, after = (
+        shutil.copytree(FORMATS / "checkpoint-2", tmp_path / f"step-{n}") for n in "24"
+    )
+    damage(after / name)
+    found, faults = folders.newest(tmp_path)
+    assert found.path == before
+    assert faults == [f"{after} is not a whole checkpoint: {name} does not match its checksum"]
+
+
+def test_each_file_is_hashed_once_and_behind_the_training(tmp_path, one_rank, monkeypatch):
+    hashed, of_files = [], checksums.of_files
+
+    def noting(paths):
+        paths, aside = list(paths), threading.current_thread() is not threading.main_thread()
+        hashed.extend((path.parent.name, aside) for path in paths)
+        return of_files(paths)
+
+    monkeypatch.setattr(checksums, "of_files", noting)
+    train(tmp_path, torch.device("cpu"), keep=2)
+    assert hashed == [(f".step-{n}.partial", n < 6) for n in (2, 2, 4, 4, 6, 6)]
+    files = [path for path in (tmp_path / "step-4").iterdir() if path.name != folders.MANIFEST]
+    expected = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+    assert folders.Checkpoint.at(tmp_path / "step-4").manifest["sha256"] == expected
+
+
+def test_a_damaged_checkpoint_pushes_out_no_whole_one(tmp_path, one_rank):
+    train(tmp_path, torch.device("cpu"), steps=4)
+    overwrite(tmp_path / "step-4/__0_0.distcp")
+    train(tmp_path, torch.device("cpu"), folders.newest(tmp_path)[0], every=None, keep=2)
+    assert {2, 6} <= folders.listed(tmp_path).keys()
+
+
+class Failing(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, step):
+        if step.number >= self.step:
+            raise ValueError(f"at step {step.number}")
+        return {}
+
+
+def assert_goes_on_as_if_whole(tmp_path, device, step):
+    losses, weights = train(tmp_path / "whole", device)
+    start, faults = folders.newest(tmp_path / "failed")
+    assert (start.step, faults) == (step, [])
+    later, resumed = train(tmp_path / "failed", device, start)
+    tolerance = 0 if device.type == "cpu" else 1e-3
+    assert later == pytest.approx(losses[step:], abs=tolerance, rel=0)
+    torch.testing.assert_close(resumed, weights, atol=20 * tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(("step", "ahead"), [(3, False), (3, True), (5, True), (6, True)])
+def test_a_callback_that_raises_has_the_last_queued_step_saved(
+    tmp_path, device, monkeypatch, step, ahead
+):
+    if device.type == "cpu" or not ahead:  # a GPU runs ahead by itself
+        monkeypatch.setattr(loop, "_steps_ahead", lambda *_: int(ahead))
+    with pytest.raises(ValueError, match=f"at step {step}"):
+        train(tmp_path / "failed", device, callbacks=[Failing(step)], every=None)
+    assert_goes_on_as_if_whole(tmp_path, device, min(step + ahead, 6))
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_lone_rank_that_fails_inside_a_step_saves_the_one_before(tmp_path, device, phase):
+    blocks = itertools.count(1)
+
+    def run_out(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    def hook(module, _, output):
+        if type(module).__name__.endswith("Attention") and next(blocks) == 4:
+            output[0].register_hook(run_out) if phase == "backward" else run_out()
+
+    with (
+        torch.nn.modules.module.register_module_forward_hook(hook),
+        pytest.raises(torch.OutOfMemoryError, match="no room"),
+    ):
+        train(tmp_path / "failed", device, every=None)
+    assert_goes_on_as_if_whole(tmp_path, device, 3)
+
+
+def test_a_state_that_cannot_be_had_ends_the_run_and_costs_no_checkpoint(tmp_path, one_rank):
+    states, callback = iter([{"best": 1}]), Callback()
+    callback.state = lambda: {"best": 1 / len(next(states, {}))}
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, torch.device("cpu"), callbacks=[callback], keep=1)
+    saved = [folders.Checkpoint.at(path) for path in folders.listed(tmp_path).values()]
+    assert {one.step: one.manifest["state"]["callbacks"]["Callback"] for one in saved} == {
+        2: {"best": 1},
+        4: None,
+    }

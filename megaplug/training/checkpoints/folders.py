@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 from megaplug import __version__
 from megaplug.errors import CheckpointError, DamagedCheckpointError, refuse_newer_format
 from megaplug.publishing import make_durable
+from megaplug.training.checkpoints import checksums
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"step-(\d+)")
 _KEYS = {"step", "rows_done", "config", "data", "figures", "state"}
@@ -28,16 +29,26 @@ class Checkpoint:
         return int(self.manifest["step"])
 
     @classmethod
-    def at(cls, path: Path) -> "Checkpoint":
-        """Raises unless each file is there, at the size that it was written with."""
+    def at(cls, path: Path, read_files: bool = True) -> "Checkpoint":
+        """Raises unless each file is as it was written.
+
+        Without `read_files` only their sizes are compared, which is all that version 1 recorded.
+        """
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
             refuse_newer_format(path, manifest["format_version"], FORMAT_VERSION, CheckpointError)
             if missing := _KEYS - manifest.keys():
                 raise ValueError(f"{MANIFEST} lacks {min(missing)}")
+            has_checksums = manifest["format_version"] > 1 or "checksum" in manifest
+            if has_checksums and manifest.get("checksum") != checksums.of_manifest(manifest):
+                raise ValueError(f"{MANIFEST} does not match its checksum")
             for name, size in manifest["files"].items():
                 if (found := (path / name).stat().st_size) != size:
                     raise ValueError(f"{name} has {found} bytes, not {size}")
+            expected = manifest["sha256"] if has_checksums and read_files else {}
+            for name, checksum in checksums.of_files(path / name for name in expected).items():
+                if checksum != expected[name]:
+                    raise ValueError(f"{name} does not match its checksum")
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpointError(f"{path} is not a whole checkpoint: {error}") from None
         return cls(path, manifest)
@@ -64,26 +75,39 @@ def draft_of(folder: Path, step: int) -> Path:
     return folder / f".step-{step}.partial"
 
 
-def publish(folder: Path, manifest: Mapping[str, Any], keep: int | None) -> Path:
-    """Names the step's draft, and only then removes older checkpoints."""
+def publish(folder: Path, manifest: Mapping[str, Any], known: Mapping[str, str]) -> Path:
+    """Writes the manifest, and names the step's draft. Some files' checksums are `known`."""
     step = manifest["step"]
     draft, path = draft_of(folder, step), folder / f"step-{step}"
-    sizes = {file.name: file.stat().st_size for file in sorted(draft.iterdir())}
-    head = {"format_version": FORMAT_VERSION, "megaplug": __version__, "files": sizes}
-    (draft / MANIFEST).write_text(json.dumps({**head, **manifest}) + "\n", encoding="utf-8")
+    files = sorted(draft.iterdir())
+    content = {
+        "format_version": FORMAT_VERSION,
+        "megaplug": __version__,
+        "files": {file.name: file.stat().st_size for file in files},
+        "sha256": {**known, **checksums.of_files(one for one in files if one.name not in known)},
+        **manifest,
+    }
+    content["checksum"] = checksums.of_manifest(content)
+    (draft / MANIFEST).write_text(json.dumps(content) + "\n", encoding="utf-8")
     make_durable(draft / MANIFEST, draft)
     if path.exists():  # a damaged one, which the run went back from
         _remove(path)
     draft.rename(path)
     make_durable(folder)
-
-    whole = 0
-    for older in [other for number, other in listed(folder).items() if number <= step][::-1]:
-        if keep is not None and whole >= keep:
-            _remove(older)
-        else:
-            whole += _is_whole(older)
     return path
+
+
+def prune(folder: Path, step: int, keep: int, damaged: Collection[int]) -> None:
+    """Removes those before the newest `keep` whole ones up to `step`.
+
+    No tensor is read: the checkpoints that failed their checksums at the start are `damaged`.
+    """
+    whole = 0
+    for number, path in reversed(listed(folder).items()):
+        if whole >= keep:
+            _remove(path)
+        elif number <= step and number not in damaged:
+            whole += _looks_whole(path)
 
 
 def remove_drafts(folder: Path) -> None:
@@ -91,9 +115,9 @@ def remove_drafts(folder: Path) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _is_whole(path: Path) -> bool:
+def _looks_whole(path: Path) -> bool:
     try:
-        Checkpoint.at(path)
+        Checkpoint.at(path, read_files=False)
     except CheckpointError:
         return False
     return True

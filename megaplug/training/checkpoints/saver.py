@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,10 @@ from torch import Tensor
 from megaplug import ranks
 from megaplug.config import CheckpointConfig, ParallelConfig
 from megaplug.errors import CheckpointError, Stopped
-from megaplug.training.checkpoints import folders
+from megaplug.training.checkpoints import checksums, folders
 from megaplug.training.checkpoints import tensors as stored
 from megaplug.training.checkpoints.state import TrainingState
+from megaplug.training.failures import Failures
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,8 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._saved_s, self._stop = time.monotonic(), 0
+        # A run starts from the newest whole checkpoint, so any later one is damaged.
+        self._damaged = {step for step in folders.listed(folder) if not start or step > start.step}
 
     def is_due(self, step: int, steps: int) -> bool:
         """The ranks agree on the CPU, where no queued step holds them up."""
@@ -53,24 +55,25 @@ class Saver:
         planned = late or step == steps or (config.every and step % config.every == 0)
         return bool(self._stop or (config.enabled and planned))
 
-    def save(self, state: TrainingState, last: bool) -> None:
+    def save(self, state: TrainingState, last: bool, failures: Failures) -> None:
         """Raises Stopped, once it has saved, if a signal has asked for that."""
-        step, final = state.progress.step, last or self._stop
+        step, final = state.progress.step, last or self._stop or failures.agreed
         # Weights that give no finite loss should not push out checkpoints that do.
         if self._config.enabled and (final or not state.progress.bad_in_a_row):
             second_try = not self._finish_writing()
             manifest, more = self._describe(step)
-            manifest |= {"step": step, "state": state.values()}
+            manifest |= {"step": step, "state": state.values(failures)}
             tensors = {name: t.detach() for name, t in (state.tensors() | more).items()}
             if last and not self._stop:
-                with suppress(CheckpointError):  # model/ comes next, is smaller, and may fit
+                with failures.deferring():  # model/ comes next, is smaller, and may fit
                     self._write(tensors, manifest)
-            elif self._stop or second_try:  # a failure now ends the run
+            elif final or second_try:  # a failure now ends the run
                 self._write(tensors, manifest)
             else:
                 self._start_writing(tensors, manifest)
             self._saved_s = time.monotonic()
         if self._stop:
+            failures.agree()
             saved = "saved" if self._config.enabled else "not saved, as checkpoints are off"
             log.info("Stopping after step %d, which is %s.", step, saved)
             raise Stopped(self._stop)
@@ -101,7 +104,8 @@ class Saver:
         first, path = ranks.rank() == 0, folders.draft_of(self._folder, manifest["step"])
         try:
             stored.write(tensors, path, self._group)
-            ranks.from_first(lambda: self._publish(manifest), self._group)
+            known = checksums.of_shards(path, self._group)
+            ranks.from_first(lambda: self._publish(manifest, known), self._group)
         except CheckpointError as error:
             if first:
                 folders.remove_drafts(self._folder)
@@ -111,10 +115,14 @@ class Saver:
             log.warning("%s", message)
             raise CheckpointError(f"{message} Make room, or lower checkpoint.keep.") from None
 
-    def _publish(self, manifest: dict[str, Any]) -> None:
-        keep = None if manifest["state"]["progress"]["bad_in_a_row"] else self._config.keep
+    def _publish(self, manifest: dict[str, Any], known: dict[str, str]) -> None:
+        step, state = manifest["step"], manifest["state"]
+        flawed = state["progress"]["bad_in_a_row"] or None in state["callbacks"].values()
         try:
-            path = folders.publish(self._folder, manifest, keep)
+            path = folders.publish(self._folder, manifest, known)
+            self._damaged.discard(step)
+            if self._config.keep is not None and not flawed:
+                folders.prune(self._folder, step, self._config.keep, self._damaged)
         except OSError as error:
             raise CheckpointError(str(error)) from None
         log.info("Saved %s.", path.relative_to(self._folder.parent))

@@ -17,6 +17,7 @@ from megaplug.models.adapters import has_adapters
 from megaplug.models.structure import unique_state
 from megaplug.training.checkpoints import tensors as stored
 from megaplug.training.checkpoints.folders import Checkpoint
+from megaplug.training.failures import Failures
 from megaplug.training.optimizer import new_state
 
 
@@ -53,13 +54,18 @@ class TrainingState:
         for name, weight in self.model.named_parameters():
             for key, value in self.optimizer.state.get(weight, {}).items():
                 tensors[f"optimizer.{name}.{key}"] = value
-        return tensors | self._random_states()
+        return tensors | self.random_states()
 
-    def values(self) -> dict[str, Any]:
+    def values(self, failures: Failures) -> dict[str, Any]:
+        """The state of a callback that fails to give it is None."""
+        callbacks: dict[str, Any] = dict.fromkeys(self._named_callbacks())
+        for name, callback in self._named_callbacks().items():
+            with failures.deferring():
+                callbacks[name] = callback.state()
         return {
             "progress": dataclasses.asdict(self.progress),
             "gates": self.attachment.state_dict()["gates"],
-            "callbacks": {name: one.state() for name, one in self._named_callbacks().items()},
+            "callbacks": callbacks,
             "ranks": ranks.world_size(),
         }
 
@@ -72,7 +78,7 @@ class TrainingState:
         tensors = self.tensors()
         # Other ranks, or another kind of device, draw other numbers whatever their state.
         same_draws = values["ranks"] == ranks.world_size()
-        for name in self._random_states():
+        for name in self.random_states():
             if not same_draws or shapes.get(name, [None])[0] != tensors[name].shape:
                 del tensors[name]
         ours = {name for name in tensors if name.startswith("model.")}
@@ -86,6 +92,9 @@ class TrainingState:
             if saved := values["callbacks"].get(name):
                 callback.restore(saved)
         torch.manual_seed((torch.initial_seed() + (checkpoint.step << 32)) % 2**63)
+        self.set_random_states(tensors)
+
+    def set_random_states(self, tensors: dict[str, Tensor]) -> None:
         if (state := tensors.get(f"random.{ranks.rank()}.cpu")) is not None:
             torch.set_rng_state(state)
         if (state := tensors.get(f"random.{ranks.rank()}.cuda")) is not None:
@@ -100,7 +109,7 @@ class TrainingState:
             named[name] = callback
         return named
 
-    def _random_states(self) -> dict[str, Tensor]:
+    def random_states(self) -> dict[str, Tensor]:
         states = {f"random.{ranks.rank()}.cpu": torch.get_rng_state()}
         if self.model.device.type == "cuda":
             states[f"random.{ranks.rank()}.cuda"] = torch.cuda.get_rng_state(self.model.device)
