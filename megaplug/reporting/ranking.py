@@ -32,7 +32,7 @@ class Job:
     def at(cls, folder: RunFolder, name: str) -> "Job":
         record, figures = folder.read_record(), folder.read_figures()
         stored = record.get("config")
-        config = flat_config(JobConfig(), redacted_config(stored)) if stored else {}
+        config = {} if stored is None else flat_config(JobConfig(), redacted_config(stored))
         if KEPT not in figures and "eval/perplexity" in figures:  # it has no gates
             figures[KEPT] = 1.0
         return cls(name, config, figures, record.get("data", {}).get("eval"), failure_of(folder))

@@ -1,6 +1,5 @@
 """Other Hydra apps that use our groups, and experiments that name a user's own code."""
 
-import itertools
 import json
 import signal
 import subprocess
@@ -73,14 +72,13 @@ def test_an_experiment_brings_its_own_dataset_and_callback_through_a_resume(mode
     keys = (
         *(f"--config-dir={EXAMPLES / 'extension'}", "+experiment=sums", *TRAINING_ONLY),
         *(f"model.model_name_or_path={model_path}", "train.steps=6", "data.train.count=300"),
-        "optim.lr=0.3",  # so that the best step is one before the stop
+        "callbacks.best.key=step",  # so that the lowest is from before the stop
     )
     faulty(tmp_path / "run", keys, 3, partial(faults.signalling, signal.SIGTERM)).wait()
     done = run("train", tmp_path / "run", *keys, "parallel.nproc=2").succeeded()
     assert "Resuming after step 3" in done.output
     assert "Tokenising sums.problems" in (done.folder / "run.log").read_text()
-    assert done.series("sums/best") == list(itertools.accumulate(done.series("train/ce"), min))
-    assert done.series("sums/best")[2] < done.series("train/ce")[3]
+    assert done.series("sums/best") == [1] * 6
 
 
 def texts(count, ending=""):

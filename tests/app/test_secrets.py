@@ -1,5 +1,6 @@
 """Made-up secrets, given in every way, and looked for in all that a run writes."""
 
+import dataclasses
 import json
 import os
 import shlex
@@ -134,7 +135,7 @@ def test_innocent_keys_are_left_alone():
         **{"experts_per_token": 2, "api_key": None, "use_auth": True, "author": "Ann"},
         **{"url": "http://localhost:8080/a@b", "text": "token=next(tokens)"},
     }
-    config = {"callbacks": {"auth": innocent}}
+    config = dataclasses.asdict(compose()) | {"callbacks": {"auth": innocent}}
     assert redacted_config(config) == config
     assert redacted(json.dumps(config)) == json.dumps(config)
 
