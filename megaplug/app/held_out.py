@@ -42,7 +42,7 @@ def _require_the_runs_split(job: JobConfig, run: RunFolder) -> None:
     if Path(name_of(trained["train"])).name != Path(name_of(scored)).name:
         return
     share = 0 if trained["eval"] else trained["held_out_share"]
-    if job.data.eval or job.data.held_out_share > share:
+    if job.data.eval or isinstance(share, str) or job.data.held_out_share > share:
         raise ConfigError(
             f"The model was trained on {name_of(scored)}, less a held-out share of {share}. Score "
             "other text as data.eval, or this with at most that data.held_out_share."

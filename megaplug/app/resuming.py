@@ -22,12 +22,12 @@ _HOW_IT_RUNS = (
     *("parallel.*", "checkpoint.*", "wandb.*", "throttle.*", "data.cache_dir", "model.model_id"),
     *("train.micro_batch_size", "train.compile", "train.recompute", "train.profile_steps"),
     *("train.max_bad_steps", "model.enable_chunk_loss", "model.chunkloss_plan.*"),
-    *("model.attn_implementation", "model.trust_remote_code", "data.max_record_chars"),
-    *("report.*", "sweep.*", "callbacks.*"),
+    *("model.attn_implementation", "model.trust_remote_code", "data.max_*"),
+    *("report.*", "sweep.*", "callbacks.*", "data.*_field"),  # fields show in the rows' digest
 )
 _AFTER_TRAINING = ("eval.*", "generate.*", "export.*", "gateskip.settle_steps")
 # These are compared by the rows that they give, so files may move.
-_TEXT = ("data.train*", "data.eval*", "data.held_out_share", "data.*_field")
+_TEXT = ("data.train*", "data.eval*", "data.held_out_share")
 _MODEL = "model.model_name_or_path"
 _INSTEAD = (
     " To train on from it, name it or one of its checkpoints as checkpoint.resume in a new folder. "

@@ -16,6 +16,7 @@ from megaplug.app import divergence, energy, launch, saved_model, signals, speed
 from megaplug.app.assembly import assemble
 from megaplug.app.exporting import export
 from megaplug.app.generated_text import generated_rows
+from megaplug.app.held_out import require_little_overlap
 from megaplug.app.opening import folder_for_training, logging_if, record_run, telling_how_to_resume
 from megaplug.app.preflight import Plan, plan_training
 from megaplug.app.resuming import Start, require_same_inputs
@@ -24,6 +25,7 @@ from megaplug.app.user_callbacks import build_callbacks
 from megaplug.attachment import Attachment
 from megaplug.callback import Callback, Metrics
 from megaplug.config import JobConfig
+from megaplug.data import splits
 from megaplug.data.batches import Batch, packed_micro_batches, sample_batch, shuffled_steps
 from megaplug.data.rows import spread
 from megaplug.energy.actuators import ACTUATORS
@@ -64,6 +66,8 @@ def run(job: JobConfig, path: Path, command: Sequence[str] = ()) -> None:
         with logging_if(first, folder):
             plan = plan_training(job, folder)
             require_same_inputs(start, plan.digests, job)
+            if (start.data or {}).get("eval") != plan.digests["eval"]:  # else it began with this
+                require_little_overlap(plan.overlap, job)
             record_run(plan, start)
         with telling_how_to_resume(command, folder, first):
             if start.trained:
@@ -172,7 +176,8 @@ def _train_and_save(
         if reporter is not None:
             with failures.deferring():
                 reporter.record({**figures, **verdict})
-        model_folder.save(model, setting.folder.model, tokenizer=setting.tokenizer)
+        files = {splits.FILE: splits.write_splits(plan.splits)}
+        model_folder.save_with(model, setting.folder.model, setting.tokenizer, files)
 
 
 def _before_training(
@@ -257,6 +262,7 @@ def _validate(plan: Plan, model: Any, attention: str) -> Metrics:
 def _after_training(plan: Plan, device: torch.device, reporter: Reporter) -> None:
     setting = plan.setting.with_model_at(plan.setting.folder.model)
     if setting.job.eval.enabled:
+        reporter.record({"eval/overlap": plan.overlap})
         model = saved_model.open_model(setting, device)
         saved_model.evaluate(setting, model, plan.eval_rows, reporter)
         saved_model.write_samples(setting, model, reporter)

@@ -15,6 +15,7 @@ from megaplug.callback import Callback
 from megaplug.errors import CheckpointError
 from megaplug.models.adapters import has_adapters
 from megaplug.models.structure import unique_state
+from megaplug.models.token_rows import ROWS
 from megaplug.training.checkpoints import tensors as stored
 from megaplug.training.checkpoints.folders import Checkpoint
 from megaplug.training.failures import Failures
@@ -81,6 +82,8 @@ class TrainingState:
         for name in self.random_states():
             if not same_draws or shapes.get(name, [None])[0] != tensors[name].shape:
                 del tensors[name]
+        # The first release trained no tokens' rows under LoRA. They start from the model as given.
+        tensors = {name: t for name, t in tensors.items() if name in shapes or ROWS not in name}
         ours = {name for name in tensors if name.startswith("model.")}
         if others := ours ^ {name for name in shapes if name.startswith("model.")}:
             raise CheckpointError(f"{checkpoint.path} is another model's: see {min(others)}.")
