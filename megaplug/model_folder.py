@@ -105,8 +105,8 @@ def save(model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None) -
 
 
 def training_data_of(path: str) -> origin.Files:
-    """The record of what the model there was trained on, for a model made from it to keep."""
-    return origin.read_files(path, [splits.FILE])
+    """The record of what the model there was trained on, if megaplug has saved one."""
+    return origin.read_files(path, [splits.FILE]) if _manifest_of(path) else {}
 
 
 def save_with(

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from megaplug import model_folder
 from megaplug.config import JobConfig
 from megaplug.data import splits
 from megaplug.data.sources import name_of
 from megaplug.data.splits import Split
 from megaplug.errors import ConfigError, DataError
-from megaplug.models.files import optional_file
 from megaplug.reporting.run_folder import RunFolder
 
 
@@ -16,8 +16,8 @@ def trained_on(job: JobConfig) -> list[Split]:
     if job.model.from_scratch:
         return []
     path = str(job.model.model_name_or_path)
-    if file := optional_file(path, splits.FILE):
-        return splits.read_splits(file)
+    if (record := model_folder.training_data_of(path).get(splits.FILE)) is not None:
+        return splits.read_splits(record, f"{path}/{splits.FILE}")
     if Path(path).is_dir() and job.eval.enabled:
         _require_the_runs_split(job, RunFolder(Path(path).resolve().parent))
     return []

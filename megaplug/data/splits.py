@@ -6,7 +6,6 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,12 +67,12 @@ def write_splits(splits: Sequence[Split]) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
 
 
-def read_splits(file: str | Path) -> list[Split]:
+def read_splits(record: bytes, file: str) -> list[Split]:
     try:
-        content = json.loads(Path(file).read_bytes())
+        content = json.loads(record)
         refuse_newer_format(file, content["format_version"], FORMAT_VERSION, DataError)
         return [Split(**split) for split in content["splits"]]
     except DataError:
         raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise DataError(f"{file} is damaged: {error!r}") from None

@@ -51,6 +51,7 @@ def test_a_later_command_scores_only_what_the_run_held_out(model_path, text, tmp
 
 def test_the_released_record_of_training_data_opens(tmp_path):
     model = shutil.copytree(FORMATS / "run-1/given", tmp_path / "model")
+    (model / "megaplug.json").write_text('{"format_version": 1, "gateskip": null}')
     shutil.copy(FORMATS / "training-data-1.json", model / splits.FILE)
     text = FORMATS / "run-1/text.jsonl"
     with pytest.raises(DataError, match="was trained on all of"):

@@ -78,8 +78,7 @@ def test_what_a_model_was_trained_on_is_not_scored_later(tmp_path, tokenizer, do
     size = len(text := tiny.address()) // documents
     path = write_jsonl(tmp_path / "a.jsonl", [text[n * size :][:size] for n in range(documents)])
     run = build_corpus(DataConfig(path, seq_len=64), tokenizer)
-    (file := tmp_path / splits.FILE).write_bytes(splits.write_splits([run.split]))
-    earlier = splits.read_splits(file)
+    earlier = splits.read_splits(splits.write_splits([run.split]), "the record")
     for keys in ({"held_out_share": 0.5}, {"eval": path}):
         rows = held_out_rows(DataConfig(path, seq_len=64, **keys), tokenizer, earlier=earlier)
         assert rows.digest() == run.held_out.digest()
