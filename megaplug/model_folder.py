@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import PreTrainedTokenizerFast
 
 from megaplug import ranks
 from megaplug.config import GateSkipConfig, ModelArguments
@@ -162,10 +163,13 @@ def _write(
             merger.save_adapter(model.peft_config, draft / ADAPTER)
         if tokenizer is not None:
             save_tokenizer(tokenizer, draft)
-            set_stop_tokens(draft, stop_ids(tokenizer, model.generation_config.eos_token_id))
         elif source is not None:
             origin.write_files(source.tokenizer, draft)
             make_tokenizer_portable(draft, generic=not any(draft.glob("tokenization_*.py")))
+            if "tokenizer.json" in source.tokenizer:
+                tokenizer = PreTrainedTokenizerFast.from_pretrained(draft, trust_remote_code=False)
+        if tokenizer is not None:
+            set_stop_tokens(draft, stop_ids(tokenizer, model.generation_config.eos_token_id))
         if gates is not None:
             save_file(gate_weights, draft / GATE_WEIGHTS)
             noted({f"{ATTRIBUTE}.{name}": tensor for name, tensor in gate_weights.items()})

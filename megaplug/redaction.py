@@ -20,7 +20,7 @@ _SECRET_NAME = re.compile(
     r"|auth|authorization|bearer|cookie|dsn|webhook(_url)?|connection_string"
     r"|(api|access|secret|private|auth|account|app|client|license|signing|encryption|wandb)_?keys?"
     r"(_id)?|(api|access|auth|hf)?token"
-    r")|.*_pwd|(db|smtp|mail|user|proxy)_pass"
+    r")(_?\d+)?|(.+_)pwd|pwd_?\d*|((db|smtp|mail|user|proxy)_)?pass"
 )
 # In this field most tokens are pieces of text.
 _TEXT_TOKEN = re.compile(
@@ -28,15 +28,20 @@ _TEXT_TOKEN = re.compile(
     r"|think|thinking|per|max|min|first|last|next|new|each|every|by|prefix|suffix|target)_token"
 )
 _MARKUP = re.compile(r"<.*>|\[.*\]")
-_RANDOM = re.compile(r"(?=.*\d.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=-]{16,}")
-SHAPES = re.compile(
+_RANDOM = re.compile(r"(?=.*\d.*\d)(?=.*[A-Z]|[^_]*[a-z][^_]*$)[\w+=-]{16,}")  # not snake_case
+_SHAPES = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{30,}|wandb_v1_\w{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}"
-    r"|xox[abprs]-[\w-]{10,}|sk-[\w-]{32,}|AKIA[A-Z0-9]{16})"
-    r"|(?<=://)(?![^/\s@]*\$\{oc\.)(?:[^/\s:@\"]*:[^/\s\"]+|[\w-]{20,})(?=@)"
+    r"|xox[abprs]-[\w-]{10,}|sk-[\w-]{32,}|AKIA[A-Z0-9]{16}|AIza[\w-]{30,})"
+    r"|(?<=\bBearer )[\w.~+/=-]{8,}|(?<=/bot)\d+:[\w-]{20,}"
+    r"|(?<=://)(?![^/\s@]*\$\{oc\.)(?:[^/\s:@\"]*:(?!\d+/)[^\s\"]+|[\w-]{20,})(?=@)"
     r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)[\w/-]+"
-    r"|(?i:(?<=[?&]access_token=)|(?<=Signature=)|(?<=[?&]sig=)|(?<=[?&]key=)"
-    r"|(?<=[?&]token=)|(?<=[?&]apikey=)|(?<=[?&]api_key=)|(?<=[?&]password=))[\w%.~+/-]+"
+    r"|(?i:(?<=Signature=)|(?<=[?&]sig=)|(?<=[?&]key=))[\w%.~+/-]+"
 )
+# In a URL's query, a connection string or a header. A call, as in code, is no value.
+_SETTING = re.compile(
+    r"(?<![\w-])(?=(?P<name>[\w-]++)(=|: (Basic |Token )?)(?P<value>[^\s&;,'\"($<]++)(?![($]))"
+)
+_WORD_OR_SHORT = re.compile(r"[A-Za-z]+\W*|.{,5}")
 _FROM_ENVIRONMENT = re.compile(r"[^$]*\$\{oc\.(decode:\$\{oc\.)?env:\w+\}\}?")
 
 
@@ -58,6 +63,10 @@ withheld = Withheld()
 def names_a_secret(key: str) -> bool:
     words = _words(key)
     return bool(_SECRET_NAME.fullmatch(words)) and not _TEXT_TOKEN.fullmatch(words)
+
+
+def variable_is_secret(name: str) -> bool:
+    return names_a_secret(name) and name != "PWD"  # the shell's working directory
 
 
 def is_secret(path: KeyPath, value: Any) -> bool:
@@ -103,18 +112,36 @@ def secrets_in(config: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]
         if is_secret(place, value):
             yield place, str(value)
         elif isinstance(value, str):
-            yield from ((place, found) for found in SHAPES.findall(value))
+            yield from ((place, value[start:end]) for start, end in _secret_spans(value))
+
+
+def with_secrets_replaced(text: str, replacement: Callable[[str], str]) -> str:
+    """Those inside a longer text, such as a URL."""
+    for start, end in reversed(_secret_spans(text)):
+        text = text[:start] + replacement(text[start:end]) + text[end:]
+    return text
+
+
+def _secret_spans(text: str) -> list[tuple[int, int]]:
+    spans = [found.span() for found in _SHAPES.finditer(text)]
+    for found in _SETTING.finditer(text):
+        start, end = found.span("value")
+        is_prose = text[found.end("name")] == ":" and _WORD_OR_SHORT.fullmatch(found["value"])
+        is_known = any(start < last and first < end for first, last in spans)
+        if names_a_secret(found["name"]) and not is_prose and not is_known:
+            spans.append((start, end))
+    return sorted(spans)
 
 
 def redacted(text: str) -> str:
-    variables = (value for name, value in os.environ.items() if names_a_secret(name))
+    variables = (value for name, value in os.environ.items() if variable_is_secret(name))
     known = withheld.secrets | {value for value in variables if len(value) >= 8}
     for secret in sorted(known, key=len, reverse=True):
         if len(secret) >= 8:
             text = text.replace(secret, HIDDEN)
         elif len(secret) >= 4:  # it may be part of a word, a number or a path by chance
             text = re.sub(rf"(?<![\w/.-]){re.escape(secret)}(?![\w/-])", HIDDEN, text)
-    return SHAPES.sub(HIDDEN, text)
+    return with_secrets_replaced(text, lambda _: HIDDEN)
 
 
 def redacted_config(config: Any, path: KeyPath = ()) -> Any:

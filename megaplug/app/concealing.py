@@ -19,15 +19,15 @@ from omegaconf.resolvers import oc
 
 from megaplug.app import overrides
 from megaplug.redaction import (
-    SHAPES,
     KeyPath,
     Withheld,
     is_secret,
     leaves,
     mapped,
-    names_a_secret,
     redacted_config,
     secrets_in,
+    variable_is_secret,
+    with_secrets_replaced,
     withheld,
 )
 
@@ -69,7 +69,7 @@ def resolved(composed: DictConfig) -> Any:
         for name in variables:
             is_users = path[0] == "callbacks" or "_target_" in parent
             text = os.environ.get(name, "")
-            if names_a_secret(name) or (is_users and _OPAQUE.fullmatch(text)):
+            if variable_is_secret(name) or (is_users and _OPAQUE.fullmatch(text)):
                 withheld.secrets.add(text)
     values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     withheld.secrets |= {secret for _, secret in secrets_in(values)}
@@ -115,7 +115,7 @@ def _moved(path: KeyPath, value: Any) -> Any:
         reference = _exported(path, str(value))
         return reference if isinstance(value, str) else f"${{oc.decode:{reference}}}"
     if isinstance(value, str):
-        return SHAPES.sub(lambda found: _exported(path, found[0]), value)
+        return with_secrets_replaced(value, lambda secret: _exported(path, secret))
     return value
 
 

@@ -1,14 +1,18 @@
 """Keeps what a model was trained on out of what it is scored on."""
 
 from pathlib import Path
+from typing import Any
 
 from megaplug import model_folder
 from megaplug.config import JobConfig
 from megaplug.data import splits
+from megaplug.data.corpus import Corpus, build_corpus
 from megaplug.data.sources import name_of
 from megaplug.data.splits import Split
 from megaplug.errors import ConfigError, DataError
+from megaplug.reporting.console import progress_of
 from megaplug.reporting.run_folder import RunFolder
+from megaplug.training.checkpoints.folders import Checkpoint
 
 
 def trained_on(job: JobConfig) -> list[Split]:
@@ -21,6 +25,22 @@ def trained_on(job: JobConfig) -> list[Split]:
     if Path(path).is_dir() and job.eval.enabled:
         _require_the_runs_split(job, RunFolder(Path(path).resolve().parent))
     return []
+
+
+def corpus_for_training(
+    job: JobConfig, tokenizer: Any, resumed: Checkpoint | None
+) -> tuple[Corpus, list[Split]]:
+    """Also all that the model will have been trained on, once it is trained on this."""
+    earlier = trained_on(job)
+    if resumed is not None and "splits" in resumed.manifest:
+        earlier = [Split(**split) for split in resumed.manifest["splits"]]
+    corpus = build_corpus(job.data, tokenizer, progress_of, earlier)
+    is_unrecorded = resumed is not None and "splits" not in resumed.manifest
+    if resumed and is_unrecorded and resumed.manifest["data"]["train"] != corpus.train.digest():
+        # The first release's checkpoints do not say which part of the text was held out.
+        earlier = [*earlier, corpus.split.with_nothing_held_out()]
+        corpus = build_corpus(job.data, tokenizer, progress_of, earlier)
+    return corpus, [*(split for split in earlier if split != corpus.split), corpus.split]
 
 
 def require_little_overlap(share: float, job: JobConfig) -> None:

@@ -10,12 +10,12 @@ import torch
 from megaplug import model_folder
 from megaplug.app import speed, ungating
 from megaplug.app.exporting import export_obstacle
-from megaplug.app.held_out import trained_on
+from megaplug.app.held_out import corpus_for_training
 from megaplug.app.launch import count_ranks, local_device
 from megaplug.app.setting import Setting, check_prompts, check_row_length, check_token_ids, settle
 from megaplug.app.user_callbacks import check_targets
 from megaplug.config import JobConfig
-from megaplug.data.corpus import build_corpus, scorable
+from megaplug.data.corpus import scorable
 from megaplug.data.overlap import overlap_share
 from megaplug.data.packing import Packs
 from megaplug.data.rows import Row, Rows, spread
@@ -28,8 +28,8 @@ from megaplug.kernels.support import serves
 from megaplug.models.checkpoint import fingerprint
 from megaplug.models.freezing import freeze
 from megaplug.models.structure import find_blocks
-from megaplug.reporting.console import progress_of
 from megaplug.reporting.run_folder import RunFolder
+from megaplug.training.checkpoints.folders import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Plan:
         return dataclasses.replace(self, train_rows=joined, packs=packs)
 
 
-def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
+def plan_training(job: JobConfig, folder: RunFolder, resumed: Checkpoint | None = None) -> Plan:
     world_size = count_ranks(job.parallel.nproc)
     # Some ranks then get fewer rows, and only this loss weighs them by what they have.
     if job.train.batch_size % world_size and job.model.loss_cfg.loss_type != "per_token_loss":
@@ -78,10 +78,11 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
     if reason:
         log.warning("This run will write model/ but no GGUF: %s.", reason)
 
-    earlier = trained_on(job)
-    corpus = build_corpus(job.data, setting.tokenizer, progress_of, earlier)
+    corpus, splits = corpus_for_training(job, setting.tokenizer, resumed)
     eval_rows = []
-    if job.eval.enabled:
+    if job.eval.enabled and resumed and not corpus.held_out:
+        log.warning("This run is not scored: it may have seen all of the text. Set data.eval.")
+    elif job.eval.enabled:
         eval_rows = spread(scorable(corpus.held_out, job.data), job.eval.max_rows)
     check_token_ids(max(corpus.train.highest, corpus.held_out.highest), skeleton)
     setting = dataclasses.replace(setting, special_tokens=corpus.special_tokens)
@@ -89,7 +90,6 @@ def plan_training(job: JobConfig, folder: RunFolder) -> Plan:
     scored = f"{corpus.held_out.digest()}:{len(eval_rows)}"
     digests = {"train": corpus.train.digest(), "eval": scored, "model": _digest_of_model(job)}
     overlap = overlap_share(eval_rows, corpus.train)
-    splits = [*(split for split in earlier if split != corpus.split), corpus.split]
     plan = Plan(
         setting, world_size, corpus.train, eval_rows, reason, digests, overlap, splits, packs
     )

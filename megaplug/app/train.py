@@ -59,12 +59,14 @@ def run(job: JobConfig, path: Path, command: Sequence[str] = ()) -> None:
     with launch.joined(job.parallel), folder_for_training(job, path) as (folder, start):
         if start.finished:
             with logging_if(False, None):
-                require_same_inputs(start, plan_training(job, folder).digests, job)
+                require_same_inputs(
+                    start, plan_training(job, folder, start.checkpoint).digests, job
+                )
             with logging_if(first, None):
                 log.info("The run in %s is finished already. Nothing was changed.", folder.path)
             return
         with logging_if(first, folder):
-            plan = plan_training(job, folder)
+            plan = plan_training(job, folder, start.checkpoint)
             require_same_inputs(start, plan.digests, job)
             if (start.data or {}).get("eval") != plan.digests["eval"]:  # else it began with this
                 require_little_overlap(plan.overlap, job)
@@ -208,6 +210,7 @@ def _describe(
     manifest: dict[str, Any] = {
         "config": described(plan.setting.job),
         "data": plan.digests,
+        "splits": [*map(vars, plan.splits)],
         "figures": figures,
     }
     generated = plan.train_rows.more
@@ -262,9 +265,10 @@ def _validate(plan: Plan, model: Any, attention: str) -> Metrics:
 def _after_training(plan: Plan, device: torch.device, reporter: Reporter) -> None:
     setting = plan.setting.with_model_at(plan.setting.folder.model)
     if setting.job.eval.enabled:
-        reporter.record({"eval/overlap": plan.overlap})
         model = saved_model.open_model(setting, device)
-        saved_model.evaluate(setting, model, plan.eval_rows, reporter)
+        if plan.eval_rows:
+            reporter.record({"eval/overlap": plan.overlap})
+            saved_model.evaluate(setting, model, plan.eval_rows, reporter)
         saved_model.write_samples(setting, model, reporter)
         del model
         gc.collect()

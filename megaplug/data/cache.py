@@ -121,7 +121,7 @@ def _rows(folder: Path, about: dict[str, Any], seq_len: int) -> Cached:
     counts = Counts(**about["counts"])
     counts.left_out = Counter(counts.left_out)
     counts.left_out["documents of one token"] += int(
-        (np.diff(documents["end"], prepend=0) < 2).sum()
+        (np.diff(documents["end"], prepend=0) == 1).sum()
     )
     return Cached(Rows(folder / _FILES[0], table, about["highest"]), documents["digest"], counts)
 

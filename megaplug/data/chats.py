@@ -6,7 +6,6 @@ So a chat is never written whole: each reply is written as the last turn of the 
 
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,13 +18,13 @@ from megaplug.errors import DataError
 OPEN, CLOSE = "<think>", "</think>"
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_/]+\]")
-_INLINE = re.compile(rf"(?:\s*{OPEN}|(?!.*{OPEN}))(.*?){CLOSE}(\s*)(.*)", re.DOTALL)
+_INLINE = re.compile(rf"\s*{OPEN}(.*?){CLOSE}(\s*)(.*)", re.DOTALL)
 
 
-def exchanges(chat: Chat, template: Template, left_out: Counter[str]) -> Iterator[Pair]:
+def exchanges(chat: Chat, template: Template) -> Iterator[Pair]:
     """Each completion is a whole reply, with the token that ends it."""
     for at in chat.replies:
-        yield _Turn(chat, at, template).exchange(left_out)
+        yield _Turn(chat, at, template).exchange()
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class _Reply:
         text, tail = self.answer["content"].strip(), prompt.rstrip()
         if self.reasoning.strip() and written.count(MARKER) != 1:
             return False
-        if CLOSE in text and text not in written:
+        if text not in written and (CLOSE in text or self.answer.get("tool_calls")):
             return False
         opens = written.count(OPEN) - text.count(OPEN)
         if tail.endswith(OPEN):
@@ -81,8 +80,8 @@ class _Turn:
     at: int
     template: Template
 
-    def exchange(self, left_out: Counter[str]) -> Pair:
-        reply = _Reply.of(self.chat.messages[self.at])
+    def exchange(self) -> Pair:
+        reply = _Reply.of(self._with_opening_tag(self.chat.messages[self.at]))
         if calls := reply.answer.get("tool_calls"):
             self._require_calls(reply.answer, calls)
         for message, options in reply.forms():
@@ -90,13 +89,16 @@ class _Turn:
             written = whole[len(prompt) :]
             if whole.startswith(prompt) and reply.is_whole_in(written, prompt):
                 closed = self._closed(written, prompt)
-                found = Pair(prompt, closed.replace(MARKER, reply.reasoning.strip()))
-                break
-        else:
-            found = self._assembled(reply)
-        if calls and reply.answer["content"].strip() not in found.completion:
-            left_out["texts beside a tool call, which the chat template does not write"] += 1
-        return found
+                return Pair(prompt, closed.replace(MARKER, reply.reasoning.strip()))
+        return self._assembled(reply)
+
+    def _with_opening_tag(self, message: Message) -> Message:
+        """A reply that was written after a prompt which opens the reasoning lacks that tag."""
+        closes = CLOSE in (content := message["content"]) and OPEN not in content
+        if closes and self._render(None).rstrip().endswith(OPEN):
+            texts = message.keys() & {"content", CALL_AS_TEXT}
+            return message | {key: OPEN + message[key] for key in texts}
+        return message
 
     def _assembled(self, reply: _Reply) -> Pair:
         """For a template that writes no whole reply after its own prompt."""
@@ -109,6 +111,8 @@ class _Turn:
         if answer.get("tool_calls"):
             whole = self._render(answer)
             body = self._closed(whole[_shared_start(whole, before) :], prompt)
+            if (text := answer["content"].strip()) not in body:
+                body = f"{text}\n{body.lstrip()}"
         else:
             space = "" if prompt[-1:].isspace() else before[len(before.rstrip(" ")) :]
             body = space + answer["content"] + self.template.ending
@@ -138,9 +142,8 @@ class _Turn:
         """The chat up to this turn: with that reply, or else with the prompt for one."""
         messages = self.chat.messages[: self.at] + ([] if reply is None else [reply])
         try:
-            text = self.template.render(
-                messages, self.chat.tools, prompt=reply is None, **(options or {})
-            )
+            options = (options or {}) | self.chat.options
+            text = self.template.render(messages, self.chat.tools, options, prompt=reply is None)
             text.encode()
         except Exception as error:  # a template raises what it likes
             raise self._error(f"the chat template refuses it: {error}") from None

@@ -15,7 +15,7 @@ from megaplug.data.cache import Cached, cache_folder, cached
 from megaplug.data.documents import Chat, Document, Fields, Pair
 from megaplug.data.rows import Rows
 from megaplug.data.sources import Files, Source, Watch, find_source, is_local, name_of
-from megaplug.data.splits import Split, held_out_documents, identities_of
+from megaplug.data.splits import Fingerprint, Split, held_out_documents
 from megaplug.data.tokenising import Counts, Run, cut, digest_of, tokenised
 from megaplug.errors import DataError
 
@@ -49,13 +49,13 @@ def build_corpus(
     """
     if config.eval is not None:  # first, as it is the quicker to fail
         held_out = _given_for_scoring(config, tokenizer, progress, earlier)
-    text, identities = _tokens(config, "train", tokenizer, progress)
-    split = Split.of(text, identities, config.held_out_share if config.eval is None else 0)
-    held = split.holds_out(text.rows, identities)
+    text, known_by = _tokens(config, "train", tokenizer, progress)
+    split = Split.of(text, known_by, config.held_out_share if config.eval is None else 0)
+    held = split.holds_out(text.rows, known_by)
     if split.first_token is not None:
         log.info("Too few documents to hold out whole ones, so the end of the text is held out.")
     if config.eval is None:
-        held_out = _unseen(text.rows.chosen(held), identities, earlier)
+        held_out = _unseen(text.rows.chosen(held), known_by, earlier)
     corpus = Corpus(text.rows.chosen(~held), held_out, split, text.counts.special_tokens)
     if not corpus.train:
         raise DataError(
@@ -91,26 +91,28 @@ def scorable(held_out: Rows, config: DataConfig) -> Rows:
             "or eval.enabled=false."
         )
     raise DataError(
-        f"The model was trained on all of {name_of(config.eval or config.train)} that would be "
-        "scored. Name other text as data.eval, or set eval.enabled=false."
+        f"The model was trained on {name_of(config.eval or config.train)}, or on a part of it, "
+        "and nothing is left that it is sure not to have seen. Name other text as data.eval, or "
+        "set eval.enabled=false."
     )
 
 
 def _given_for_scoring(
     config: DataConfig, tokenizer: Any, progress: Progress, earlier: Sequence[Split]
 ) -> Rows:
-    text, identities = _tokens(config, "eval", tokenizer, progress)
-    return _unseen(text.rows, identities, earlier)
+    text, known_by = _tokens(config, "eval", tokenizer, progress)
+    return _unseen(text.rows, known_by, earlier)
 
 
-def _unseen(rows: Rows, identities: list[str], earlier: Sequence[Split]) -> Rows:
+def _unseen(rows: Rows, known_by: Fingerprint, earlier: Sequence[Split]) -> Rows:
     unseen = rows
     for split in earlier:
-        if split.shares_text_with(identities):
-            unseen = unseen.chosen(split.holds_out(unseen, identities))
+        if split.shares_text_with(known_by):
+            unseen = unseen.chosen(split.holds_out(unseen, known_by))
     if len(unseen) < len(rows):
         log.info(
-            "%d rows are not scored, as the model was trained on them.", len(rows) - len(unseen)
+            "%d rows are not scored, as the model may have been trained on them.",
+            len(rows) - len(unseen),
         )
     return unseen
 
@@ -156,8 +158,7 @@ def _source(config: DataConfig, part: str) -> Iterator[Source]:
 
 def _tokens(
     config: DataConfig, part: str, tokenizer: Any, progress: Progress
-) -> tuple[Cached, list[str]]:
-    """Also the text's `identities_of`."""
+) -> tuple[Cached, Fingerprint]:
     name = name_of(getattr(config, part))
     with _source(config, part) as source:
 
@@ -182,10 +183,11 @@ def _tokens(
             log.warning("data.%s: left out %d %s.", part, count, what)
         _require_room(found.counts, config, part)
         if not found.rows:
-            chats = any("repl" in what for what in found.counts.left_out)
+            chats = any("repl" in what for what in +found.counts.left_out)
             learned = "has no token to learn. In a chat those are the assistant's"
             raise DataError(f"{name} {learned if chats else 'holds no text'}.")
-    return found, identities_of(found, content if isinstance(source, Files) else ())
+    files = [digest for _, digest in content] if isinstance(source, Files) else []
+    return found, Fingerprint.of(found, files)
 
 
 def _require_room(counts: Counts, config: DataConfig, part: str) -> None:

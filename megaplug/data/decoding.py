@@ -12,17 +12,20 @@ from pathlib import Path
 from typing import IO
 
 import charset_normalizer
+from charset_normalizer import CharsetMatch
 from xopen import xopen
 
 from megaplug.errors import DataError
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-# The likeliest first, each with how odd its text may look. Almost any bytes decode as the last.
-ENCODINGS = {"utf_8": math.inf, "utf_32": math.inf, "utf_16": math.inf, "cp1252": 0.3}
+UNICODE, WINDOWS = ("utf_8", "utf_32", "utf_16"), "cp1252"
+# Almost any bytes decode as Windows-1252. A file that reads better as one of these is refused.
+_RIVALS = ("cp1250", "cp1251", "cp1254", "mac_roman", "cp932", "gb18030")
 PART_CHARS = 2**18
 _SAMPLE_BLOCKS, _BLOCK_BYTES = 4, 1024
-_STARTS_A_CHARACTER = re.compile(rb"[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf]")  # in all of ENCODINGS
+_STARTS_A_CHARACTER = re.compile(rb"[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf]")  # in all of UNICODE
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that did not decode
+_UTF_8_IN_WINDOWS = re.compile(f"{_NOT_TEXT.pattern}|â€|[ÂÃ][\xa0-\xbf]")  # in joined files
 
 Watch = Callable[[int], None]  # is told how many of the file's bytes have been read
 
@@ -49,10 +52,10 @@ def parts(path: Path, watch: Watch = lambda _: None) -> Iterator[str]:
     with opened(path) as (stream, file):
         text = io.TextIOWrapper(stream, encoding, "surrogateescape")
         for number, part in enumerate(iter(functools.partial(text.read, PART_CHARS), "")):
-            if found := _NOT_TEXT.search(part):
+            if found := (_UTF_8_IN_WINDOWS if encoding == WINDOWS else _NOT_TEXT).search(part):
                 line += part.count("\n", 0, found.start())
-                name = encoding.upper().replace("_", "-")
-                fault = "NUL bytes, as in a binary file" if found[0] == "\0" else f"not {name}"
+                binary = found[0] == "\0"
+                fault = "NUL bytes, as in a binary file" if binary else "it changes its encoding"
                 raise DataError(f"{path}, line {line}: {fault}. Save it as UTF-8.")
             line += part.count("\n")
             watch(file.tell())
@@ -88,14 +91,25 @@ def too_large(limit: int, where: str) -> DataError:
 
 
 def _encoding(path: Path) -> str:
-    """The likeliest that fits. The library's own ranking takes some UTF-8 for Windows-1252."""
+    """The library's own `best` takes some valid UTF-8 for Windows-1252, so Unicode goes first."""
     matches = charset_normalizer.from_bytes(
-        _sample(path), threshold=math.inf, cp_isolation=[*ENCODINGS], preemptive_behaviour=False
+        _sample(path),
+        threshold=math.inf,
+        cp_isolation=[*UNICODE, WINDOWS, *_RIVALS],
+        preemptive_behaviour=False,
     )
-    fitting = [match.encoding for match in matches if match.chaos < ENCODINGS[match.encoding]]
-    if not fitting:
+    fits = {name: match for match in matches for name in match.could_be_from_charset}
+    if found := next((name for name in UNICODE if name in fits), None):
+        return found
+    if WINDOWS not in fits or any(_reads_better(rival, fits[WINDOWS]) for rival in matches):
         raise DataError(f"{path} is not text in Unicode or Windows-1252. Save it as UTF-8.")
-    return min(fitting, key=[*ENCODINGS].index)
+    return WINDOWS
+
+
+def _reads_better(one: CharsetMatch, other: CharsetMatch) -> bool:
+    """Whether it has clearly fewer odd characters, or no more and is more like a language."""
+    fewer = other.chaos - one.chaos
+    return fewer > 0.12 or (fewer >= 0 and one.coherence - other.coherence > 0.05)
 
 
 def _sample(path: Path) -> bytes:

@@ -18,10 +18,10 @@ _FORMS = [
     (INSTRUCTION, "output"),
     (INSTRUCTION, "response"),
 ]
-_OF_A_CHAT = ("system", "tools", "functions")
+_OF_A_CHAT = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs")
 _OF_AN_INSTRUCTION = ("input", "context", "history")
 # Their values are meant for training, so none is passed over unless the user has named others.
-_NOTABLE = (*CHATS, "completion", "input", "context", "system")
+_NOTABLE = (*CHATS, "completion", "input", "context", "system", "system_prompt", "reasoning")
 
 
 class MissingFieldError(DataError):
@@ -43,6 +43,7 @@ class Pair:
 class Chat:
     messages: list[Message]
     tools: Any
+    options: dict[str, Any]  # the template's variables, such as enable_thinking
     replies: list[int]  # the places of the messages to learn
     where: str
     without_template: Pair | None = None  # an instruction, as a base model learns it
@@ -96,7 +97,7 @@ class Fields:
         rest = {folded(k): v for k, v in record.items() if k not in names and not is_empty(v)}
         found = self._read({name: record[name] for name in names}, rest, where, left_out)
         for name in _NOTABLE:
-            if isinstance(rest.get(name), str | list):
+            if name in rest:
                 if not self._named:
                     raise _ambiguous(where, names, f"{name!r} would not be read with it")
                 left_out[f"values of {name!r}, a field that is not named"] += 1
@@ -157,7 +158,7 @@ class Fields:
             for role, content in zip(("user", "assistant"), exchange, strict=True)
         ]
         prompt = _paragraphs(
-            string_of(rest.get("system"), "system", where, self.limit),
+            string_of(rest.get("system", rest.get("system_prompt")), "system", where, self.limit),
             f"### Instruction:\n{instruction}",
             *(f"### Input:\n{one}" for one in given if one.strip()),
             "### Response:\n",
@@ -173,10 +174,12 @@ class Fields:
         without_template: Pair | None = None,
     ) -> Chat | None:
         """Of two lists of `turns` the first is a prompt, whoever speaks in it."""
-        system, tools, functions = (rest.pop(name, None) for name in _OF_A_CHAT)
+        system, system_prompt, tools, functions, options = (
+            rest.pop(name, None) for name in _OF_A_CHAT
+        )
         if not (messages := [message for part in turns for message in part]):
             return None
-        system = string_of(system, "system", where, self.limit)
+        system = string_of(system or system_prompt, "system", where, self.limit)
         if system.strip() and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         replies = []
@@ -192,7 +195,9 @@ class Fields:
             else:
                 replies.append(at)
         tools = tools_of(tools or functions, where)
-        return Chat(messages, tools, replies, where, without_template)
+        if not isinstance(options := parsed(options, "chat_template_kwargs", where) or {}, dict):
+            raise DataError(f"{where}: 'chat_template_kwargs' must be an object.")
+        return Chat(messages, tools, options, replies, where, without_template)
 
 
 def _paragraphs(*texts: str) -> str:

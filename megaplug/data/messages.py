@@ -25,6 +25,7 @@ _SPELLINGS = {
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 _KEYS = {"from": "role", "value": "content"}  # ShareGPT's
+_THOUGHTS = ("thinking", "reasoning")  # types of a content's parts
 _BODIES = {"content", "tool_calls", "function_call"}
 _LISTS_OBJECTS = re.compile(r"""\[\s*\{\s*["']""")
 
@@ -74,8 +75,11 @@ def _message(turn: dict[str, Any], where: str, limit: int) -> Message:
             "or ShareGPT's human, gpt, function_call or observation."
         )
     content = given.get("content")
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
+    if isinstance(content, list) and all(isinstance(_text_of(part), str) for part in content):
+        thoughts = [part for part in content if part.get("type") in _THOUGHTS]
+        if reasoning := "".join(map(_text_of, thoughts)):
+            given["reasoning_content"] = reasoning
+        content = "".join(_text_of(part) for part in content if part not in thoughts)
     elif role in ("tool", "call") and isinstance(content, dict | list):
         content = json.dumps(content, ensure_ascii=False)
     content = string_of(content, "content", where, limit)
@@ -118,5 +122,7 @@ def _listed(value: Any, name: str, where: str) -> list[dict[str, Any]]:
     return objects
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+def _text_of(part: Any) -> Any:
+    """None for a part that is not text, such as an image."""
+    keys = ("text", *_THOUGHTS) if isinstance(part, dict) else ()
+    return next((part[key] for key in keys if part.get(key) is not None), None)

@@ -2,9 +2,10 @@
 
 The scored rows are cut into passages, and each is looked for at every position of the training
 tokens. A polynomial hash from running sums gives any stretch's hash at once, so that takes one
-pass, in bounded memory. Prompts' tokens are stored inverted, so only learned text matches.
+pass, in bounded memory. Prompts' tokens are stored inverted, so they never match learned text.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,30 +21,32 @@ _BASE, _SEPARATOR = 0x9E3779B97F4A7C15, np.iinfo(np.int32).min
 
 
 def overlap_share(scored: Sequence[Row], train: Rows) -> float:
-    """The share of the targets that are in a row or a passage that `train` has too."""
+    """The share of the targets that `train` has too, in whole rows or in passages.
+
+    Unless all of a row is found, two kinds of passage do not count. One that several scored rows
+    share is boilerplate, and a short answer to another question is no overlap.
+    """
     repeated = np.isin(np.array([*map(hash_of, scored)], np.uint64), train.table["hash"])
-    others = (row for row, same in zip(scored, repeated, strict=True) if not same)
-    passages = [passage for row in others for passage in _passages(row)]
-    found = _found([tokens for tokens, _ in passages], train)
-    targets = sum(weight for (_, weight), hit in zip(passages, found, strict=True) if hit)
-    targets += count_targets([row for row, same in zip(scored, repeated, strict=True) if same])
+    by_row = [_passages(row) for row in scored]
+    passages = [passage for of_row in by_row for passage in of_row]
+    uses, found = Counter(one.tobytes() for one in passages), iter(_found(passages, train))
+    targets = 0.0
+    for row, of_row, is_repeated in zip(scored, by_row, repeated, strict=True):
+        hits = [passage for passage in of_row if next(found)]
+        if is_repeated or 0 < len(hits) == len(of_row):
+            targets += count_targets([row])
+        else:
+            counted = sum(len(one) for one in hits if uses[one.tobytes()] == 1 and one.min() >= 0)
+            targets += min(counted, count_targets([row]))
     return targets / max(1, count_targets(scored))
 
 
-def _passages(row: Row) -> Iterator[tuple[Row, float]]:
-    """Each with the number of targets that it stands for.
-
-    A text's ends have other tokens inside a longer one, so they are left off. A short reply is no
-    passage: the same answer to another question is no overlap.
-    """
-    prompts = np.flatnonzero(row < 0)
-    for run in np.split(row, prompts[np.diff(prompts, append=-1) != 1]):
-        learned = run[run >= 0]
-        inner = learned[min(FIRST_WORD_TOKENS, len(learned) // 4) : -1]
-        if len(inner) >= (PASSAGE_TOKENS if len(prompts) else ANCHOR_TOKENS):
-            starts = range(0, max(1, len(inner) - PASSAGE_TOKENS + 1), PASSAGE_TOKENS)
-            weight = (len(learned) - (not len(prompts))) / len(starts)
-            yield from ((inner[start : start + PASSAGE_TOKENS], weight) for start in starts)
+def _passages(row: Row) -> list[Row]:
+    """They cover the row, less a plain text's ends, which have other tokens inside a longer one."""
+    inner = row if row.min() < 0 else row[min(FIRST_WORD_TOKENS, len(row) // 4) : -1]
+    last = max(0, len(inner) - PASSAGE_TOKENS)
+    starts = [*range(0, last, PASSAGE_TOKENS), last] if len(inner) >= ANCHOR_TOKENS else []
+    return [inner[start : start + PASSAGE_TOKENS] for start in starts]
 
 
 def _found(passages: list[Row], train: Rows) -> Any:

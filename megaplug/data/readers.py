@@ -41,14 +41,13 @@ def kind_of(path: Path, fields: Fields) -> str:
     opening = next(parts(path), "")
     if kind == "jsonl":
         return "json" if opening.lstrip().startswith("[") else kind
-    if _OPENS_AN_OBJECT.match(opening):
-        if not suffix_of(path):
+    if suffix_of(path) == ".md" or not _OPENS_AN_OBJECT.match(opening):
+        return kind
+    for read, records in (jsonl_records, 1), (json_records, 2):
+        with suppress(DataError):  # a text may only begin with a brace
+            list(itertools.islice(read(parts(path), path, fields), records))
             return "json"
-        with suppress(DataError):  # then it is a text that begins with a brace
-            record, where = next(json_records(parts(path), path, fields), (None, ""))
-            fields.document(record, where, Counter())
-            return "json"
-    return kind
+    return kind if suffix_of(path) else "json"
 
 
 def read_file(

@@ -16,35 +16,58 @@ from megaplug.data.rows import Rows
 from megaplug.errors import DataError, refuse_newer_format
 
 FILE, FORMAT_VERSION = "training-data.json", 1
-MOST_FILES = 1000
+RUN_DOCUMENTS, MOST_PARTS = 4, 1024
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What a text is known by, also once it has been added to, cut, shuffled or converted.
+
+    No digest is of one record alone, so a published model tells no one whether it has seen one.
+    """
+
+    whole: int  # of its documents in their order
+    parts: npt.NDArray[np.uint64]  # of its files, and of each run of a few documents
+
+    @classmethod
+    def of(cls, text: Cached, file_digests: Sequence[str]) -> "Fingerprint":
+        files = np.array([int(digest[:16], 16) for digest in file_digests], np.uint64)
+        parts = [files, _runs(text.digests), _runs(np.unique(text.digests))]
+        whole = int.from_bytes(hashlib.sha256(text.digests.tobytes()).digest()[:8])
+        return cls(whole, np.unique(np.concatenate(parts)))
 
 
 @dataclass(frozen=True)
 class Split:
-    """It names only whole files and texts, so it tells no one which records those hold."""
-
-    identities: list[str]  # see `identities_of`
+    whole: int  # the text's, as in `Fingerprint`
+    parts: list[int]  # the lowest of those, which are a fair sample
     last_document: int | None = None  # the documents with digests up to this are held out
     first_token: int | None = None  # or else the rows that start at this token or after it
 
     @classmethod
-    def of(cls, text: Cached, identities: list[str], share: float) -> "Split":
+    def of(cls, text: Cached, known_by: Fingerprint, share: float) -> "Split":
+        split = cls(known_by.whole, known_by.parts[:MOST_PARTS].tolist())
         if len(chosen := held_out_documents(text.digests, share)):
-            return cls(identities, last_document=int(chosen[-1]))
+            return dataclasses.replace(split, last_document=int(chosen[-1]))
         if not share:
-            return cls(identities)
+            return split
         last_rows = text.rows.table[-max(1, round(share * len(text.rows))) :]
-        return cls(identities, first_token=int(last_rows["start"][0]))
+        return dataclasses.replace(split, first_token=int(last_rows["start"][0]))
 
-    def shares_text_with(self, identities: Sequence[str]) -> bool:
-        return not set(self.identities).isdisjoint(identities)
+    def with_nothing_held_out(self) -> "Split":
+        return Split(self.whole, self.parts)
 
-    def holds_out(self, rows: Rows, identities: Sequence[str]) -> npt.NDArray[np.bool_]:
+    def shares_text_with(self, text: Fingerprint) -> bool:
+        in_part = np.isin(np.array(self.parts, np.uint64), text.parts).any()
+        return self.whole == text.whole or bool(in_part)
+
+    def holds_out(self, rows: Rows, text: Fingerprint) -> npt.NDArray[np.bool_]:
         """For each row of a text that it shares, whether that is sure not to be trained on."""
         held = np.zeros(len(rows), bool)
         if self.last_document is not None:
             held = rows.table["document"] <= self.last_document
-        elif self.first_token is not None and identities[0] == self.identities[0]:
+        elif self.first_token is not None and self.whole == text.whole:
             held = rows.table["start"] >= self.first_token
         return held
 
@@ -55,16 +78,17 @@ def held_out_documents(digests: Any, share: float) -> Any:
     return distinct[: int(share * len(distinct))]
 
 
-def identities_of(text: Cached, files: Sequence[Sequence[str]]) -> list[str]:
-    """Digests of a text's documents in their order, of their set, and of each (kind, digest)."""
-    whole = [hashlib.sha256(one.tobytes()) for one in (text.digests, np.unique(text.digests))]
-    digests = [one.hexdigest() for one in whole] + [digest for _, digest in files[:MOST_FILES]]
-    return [digest[:16] for digest in digests]
+def _runs(digests: Any) -> Any:
+    """A digest of every few that stand in a row."""
+    runs = np.zeros(max(0, len(digests) - RUN_DOCUMENTS + 1), np.uint64)
+    for start in range(RUN_DOCUMENTS):
+        runs = (runs ^ digests[start : start + len(runs)]) * _MIXER
+    return runs
 
 
 def write_splits(splits: Sequence[Split]) -> bytes:
     content = {"format_version": FORMAT_VERSION, "splits": [*map(dataclasses.asdict, splits)]}
-    return (json.dumps(content, indent=2) + "\n").encode()
+    return (json.dumps(content) + "\n").encode()
 
 
 def read_splits(record: bytes, file: str) -> list[Split]:

@@ -11,7 +11,7 @@ from typing import Any
 from megaplug.data.decoding import Watch, lines, opened, parts, too_large
 from megaplug.data.documents import Fields
 from megaplug.data.json_records import Records
-from megaplug.data.values import without_nulls
+from megaplug.data.values import without_arrows_changes
 from megaplug.errors import DataError
 
 DELIMITERS = ",;\t|"
@@ -167,4 +167,4 @@ def parquet_records(path: Path, fields: Fields, watch: Watch) -> Records:
 
 
 def arrow_record(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: without_nulls(value) for name, value in record.items()}
+    return {name: without_arrows_changes(value) for name, value in record.items()}

@@ -5,6 +5,7 @@ chats that hold a marker, to see whether and where the marker comes out.
 """
 
 import functools
+import inspect
 import itertools
 import json
 import re
@@ -62,11 +63,16 @@ class _CallForm:
 class Template:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
 
-    def render(self, messages: list[Message], tools: Any, *, prompt: bool, **options: Any) -> str:
+    def render(
+        self, messages: list[Message], tools: Any, options: dict[str, Any], *, prompt: bool
+    ) -> str:
         """With `prompt`, the text that a reply follows. It raises whatever the template does."""
+        if taken := options.keys() & self._arguments:  # `chat_template` would run the data as code
+            raise ValueError(f"{min(taken)} is not a variable of the template")
         return self._apply([*self._adapted(messages)], tools, prompt, **options)
 
     @property

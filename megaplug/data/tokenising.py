@@ -142,13 +142,11 @@ class _Encoder:
             yield from self._text_pieces(document)
         elif isinstance(document, Pair):
             digest = digest_of([document.prompt, document.completion])
-            yield from self._replies([document], False, digest)
-        elif document.replies:
-            digest = digest_of([json.dumps(document.messages, sort_keys=True, default=str)])
-            pairs = exchanges(document, self._template, self._counts.left_out)
-            yield from self._replies(pairs, True, digest)
+            yield self._replies([document], False, digest)
         else:
-            self._counts.left_out["chats with no reply to learn"] += 1
+            self._counts.left_out["chats with no reply to learn"] += not document.replies
+            digest = digest_of([json.dumps(document.messages, sort_keys=True, default=str)])
+            yield self._replies(exchanges(document, self._template), True, digest)
 
     def runs(self, batch: list[_Piece | _Replies]) -> Iterator[Run]:
         encoded = iter(_ids(self._tokenizer, [text for piece in batch for text in piece.texts]))
@@ -177,7 +175,7 @@ class _Encoder:
         last.digest = _number(hasher)
         yield last
 
-    def _replies(self, pairs: Iterable[Pair], templated: bool, digest: int) -> Iterator[_Replies]:
+    def _replies(self, pairs: Iterable[Pair], templated: bool, digest: int) -> _Replies:
         kept = []
         for pair in pairs:
             if (size := len(pair.prompt) + len(pair.completion)) > (
@@ -186,8 +184,7 @@ class _Encoder:
                 self._fits(max(self._seq_len + 1, size // USUAL_CHARS_PER_TOKEN))
             else:
                 kept.append(pair)
-        if kept:
-            yield _Replies(kept, templated, digest)
+        return _Replies(kept, templated, digest)
 
     def _sequences(self, replies: _Replies, encoded: Iterator[list[int]]) -> Iterator[Row]:
         """It takes from `encoded` the tokens of `replies.texts`."""
@@ -206,8 +203,7 @@ class _Encoder:
             stored += [~token for token in prompt[len(read) :]] + reply
             read = prompt + reply
             self.special_tokens |= self._added.intersection(read)
-        if stored:
-            yield np.array(stored, np.int32)
+        yield np.array(stored, np.int32)  # if empty too, so that seq_len has no say in the split
 
     def _fits(self, tokens: int) -> bool:
         """Counts a reply that has so many with its prompt."""
@@ -248,6 +244,8 @@ def _added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 
 def _ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    if not texts:
+        return []
     encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
     ids: list[list[int]] = encoded["input_ids"]
     return ids

@@ -58,8 +58,11 @@ def parsed(value: Any, name: str, where: str) -> Any:
             raise DataError(f"{where}: {name!r} is a string, and not JSON ({error}).") from None
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each object of a column the keys that any has, with nulls."""
+def without_arrows_changes(value: Any, nested: bool = False) -> Any:
+    """Arrow gives a column's objects every key that any has, as null, and one type of number."""
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+        kept = ((key, item) for key, item in value.items() if item is not None)
+        return {key: without_arrows_changes(item, nested=True) for key, item in kept}
+    if isinstance(value, list):
+        return [without_arrows_changes(item, nested) for item in value]
+    return int(value) if nested and isinstance(value, float) and value.is_integer() else value

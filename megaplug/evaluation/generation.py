@@ -29,7 +29,7 @@ def _encode_turn(tokenizer: Any, prompt: str) -> list[int]:
             "generate.chat cannot be true: the tokenizer has no chat template. Use an instruct "
             "model, or its tokenizer through model.tokenizer_name_or_path."
         )
-    text = Template(tokenizer).render([{"role": "user", "content": prompt}], None, prompt=True)
+    text = Template(tokenizer).render([{"role": "user", "content": prompt}], None, {}, prompt=True)
     ids: list[int] = tokenizer(text, add_special_tokens=False)["input_ids"]
     return ids
 

@@ -44,6 +44,8 @@ class Failures:
             yield
         except Exception as error:
             self.add(error)
+        except SystemExit as error:
+            self.add(TrainingError(f"A callback has called sys.exit({error.code!r})."))
 
     def agree(self) -> bool:
         """Whether any rank has failed so far. Every rank must call it."""

@@ -50,6 +50,8 @@ class Faulty(Callback):
             return {}
         if self.way in ("step", "before a collective"):
             raise LookupError("my own bug")
+        if self.way == "exit":
+            sys.exit(0)
         if self.sums:
             dist.all_reduce(torch.zeros(1))
         if self.way == "warning":
@@ -85,6 +87,7 @@ def assert_saved_then_failed(done, step, message):
 @pytest.mark.parametrize(
     ("way", "step", "message"),
     [
+        ("exit", 2, "has called sys.exit"),
         ("step", 4, "LookupError: my own bug"),
         ("text", 2, "callbacks.mine returned {'note': 'best'}"),
         ("end", 4, "LookupError: my own bug"),

@@ -54,7 +54,7 @@ def test_the_released_record_of_training_data_opens(tmp_path):
     (model / "megaplug.json").write_text('{"format_version": 1, "gateskip": null}')
     shutil.copy(FORMATS / "training-data-1.json", model / splits.FILE)
     text = FORMATS / "run-1/text.jsonl"
-    with pytest.raises(DataError, match="was trained on all of"):
+    with pytest.raises(DataError, match="sure not to have seen"):
         evaluated(tmp_path / "eval", model, f"data.eval={text}")
 
 
@@ -71,3 +71,22 @@ def test_overlap_is_reported_and_a_large_one_stops_the_run(model_path, tmp_path)
     done = train(tmp_path, model_path, *keys, "data.max_overlap_share=0.6").succeeded()
     assert (share := done.summary["eval/overlap"]) == pytest.approx(0.5, abs=0.06)
     assert f"{share:.1%} of the scored tokens" in (done.folder / "report.html").read_text()
+
+
+def test_a_resumed_run_is_not_scored_on_what_it_had_before(model_path, text, tmp_path):
+    keys = ("export.enabled=false", "report.enabled=false")
+    first = train(tmp_path, model_path, f"data.train={text}", *keys).succeeded()
+    (later := tmp_path / "later").mkdir()
+    (later / "new.txt").write_text(tiny.address(30))
+    keys += (f"checkpoint.resume={first.folder}", "checkpoint.may_change=[data.train]")
+    second = train(later, model_path, "data.train=new.txt", f"data.eval={text}", *keys).succeeded()
+    assert second.summary["eval/tokens"] == first.summary["eval/tokens"]
+
+
+def test_a_run_of_the_first_release_goes_on_unscored_if_its_rows_have_changed(tmp_path):
+    stored = shutil.copytree(FORMATS / "run-1", tmp_path / "stored")
+    keys = json.loads((stored / "expected.json").read_text())["keys"]
+    keys += ["data.held_out_share=0.5", "eval.enabled=true", "checkpoint.may_change=[data.train]"]
+    resumed = run("train", stored / "run", *keys, "generate.prompts=[]").succeeded()
+    assert "This run is not scored" in resumed.output
+    assert "eval/perplexity" not in resumed.summary

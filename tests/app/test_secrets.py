@@ -121,7 +121,7 @@ def test_an_override_that_cannot_be_read_is_not_quoted(tmp_path):
     [
         *("api_key", "apiKey", "X-Api-Key", "slack_token", "access_key", "aws_secret_access_key"),
         *("aws_access_key_id", "password", "db_pwd", "Authorization", "client_secret"),
-        *("private_key", "webhook_url", "credentials"),
+        *("private_key", "webhook_url", "credentials", "pwd", "pass", "api_key_2"),
     ],
 )
 def test_a_secrets_name_hides_its_value(key):
@@ -134,6 +134,7 @@ def test_innocent_keys_are_left_alone():
         **{"key": "train/ce", "sort_key": "loss", "eos_token": "END", "tool_token": "<|tool|>"},
         **{"experts_per_token": 2, "api_key": None, "use_auth": True, "author": "Ann"},
         **{"url": "http://localhost:8080/a@b", "text": "token=next(tokens)"},
+        **{"prompt": "The secret: patience.", "metric_key": "eval_loss_top_10_mean"},
     }
     config = dataclasses.asdict(compose()) | {"callbacks": {"auth": innocent}}
     assert redacted_config(config) == config
@@ -148,6 +149,12 @@ def test_innocent_keys_are_left_alone():
         "{_target_:a.B,password:314159}",
         "{_target_:a.B,key:ab314159cdefghijklmn}",
         "{_target_:a.B,url:'redis://:314159@host/0?token=314159'}",
+        "{_target_:a.B,gemini_key:AIzaSyD-ab_314159cdefghijk}",
+        "{_target_:a.B,headers:['Authorization: Bearer ab314159cd','X-Api-Key: 314159']}",
+        "{_target_:a.B,database:'host=db password=314159 port=1'}",
+        "{_target_:a.B,database:'postgres://u:ab/314159@db'}",
+        "{_target_:a.B,url:'https://host/a?b=1&client_secret=314159&auth_token=314159'}",
+        "{_target_:a.B,url:'https://host/bot12:AAH314159abcdefghijklmnop/send'}",
         "{_target_:a.B,password:'${oc.env:UNSET_HERE,x314159}'}",
     ],
 )

@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import megaplug
 from megaplug.app import saved_model
 from megaplug.errors import DataError, ExportError
 from megaplug.export import vocabulary
@@ -65,6 +66,12 @@ def test_transformers_stops(trained):
     written = model.generate(**inputs, max_new_tokens=9)[0, inputs["input_ids"].shape[1] :]
     assert tokenizer.decode(written) == f"Yes{CLOSE}"
     assert tokenizer.eos_token_id in model.generation_config.eos_token_id
+
+
+def test_saving_a_folder_again_adds_the_stop_token_that_it_lacked(trained, tmp_path):
+    megaplug.save(megaplug.load(trained.folder.parent / "base"), tmp_path / "again")
+    stops = transformers.GenerationConfig.from_pretrained(tmp_path / "again").eos_token_id
+    assert asking(tmp_path / "again")[0].convert_ids_to_tokens(stops) == [CLOSE, tiny.END]
 
 
 @pytest.mark.llama

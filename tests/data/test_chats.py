@@ -89,6 +89,36 @@ def test_reasoning_in_a_field_is_learned_though_the_template_has_none(tmp_path, 
     assert replies(tmp_path, tokenizer, CHAT_ML, messages) == [(ASKED, learned)]
 
 
+@pytest.mark.parametrize("name", ["ChatML", "drops all reasoning"])
+def test_a_closing_tag_alone_is_text_unless_the_prompt_has_opened_it(tmp_path, tokenizer, name):
+    messages = chat("Well?", text := "Write </think> after it.")
+    assert replies(tmp_path, tokenizer, TEMPLATES[name][0], messages) == [(ASKED, f"{text}</s>")]
+    opening = TEMPLATES["opens the reasoning in its prompt"][0]
+    assert replies(tmp_path, tokenizer, opening, messages) == [(f"{ASKED}<think>", f"{text}</s>")]
+
+
+def test_reasoning_in_a_part_of_the_content_is_reasoning(tmp_path, tokenizer):
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "12"}]
+    learned = "<think>\nHm.\n</think>\n\n12</s>"
+    assert replies(tmp_path, tokenizer, CHAT_ML, chat("Well?", parts)) == [(ASKED, learned)]
+
+
+def test_a_record_may_set_the_templates_variables_and_no_more(tmp_path, tokenizer):
+    tokenizer = chatting(tokenizer, template(start="{{ effort }}"))
+    record = {"messages": chat("Well?", "Yes"), "chat_template_kwargs": {"effort": "low"}}
+    assert replies_of(rows_of(tmp_path, tokenizer, [record]), tokenizer)[0][0] == f"low{ASKED}"
+    record["chat_template_kwargs"] = {"chat_template": "{{ 1 }}"}
+    with pytest.raises(DataError, match="chat_template is not a variable"):
+        rows_of(tmp_path, tokenizer, [record])
+
+
+def test_text_beside_a_call_is_learned_though_the_template_drops_it(tmp_path, tokenizer):
+    drops = WITH_TOOLS.replace("m.content", "m.content if not m.tool_calls")
+    messages = [CALLING[0], CALLING[1] | {"content": "I will look."}]
+    learned = f"I will look.\n{WRITTEN_CALL}</s>"
+    assert replies(tmp_path, tokenizer, drops, messages) == [(ASKED, learned)]
+
+
 def test_reasoning_is_learned_in_the_mode_that_allows_it(tmp_path, tokenizer):
     prompt = "<think>{% if not enable_thinking %}</think>{% endif %}"
     chat_template = template("{{ m.content.split('</think>')[-1] }}", prompt=prompt)

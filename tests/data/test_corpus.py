@@ -89,8 +89,29 @@ def test_what_a_model_was_trained_on_is_not_scored_later(tmp_path, tokenizer, do
     other = DataConfig(eval=write_jsonl(tmp_path / "b.jsonl", ["new", "text"]))
     assert len(held_out_rows(other, tokenizer, earlier=earlier)) == 2
     everything = build_corpus(DataConfig(path, held_out_share=0), tokenizer).split
-    with pytest.raises(DataError, match="was trained on all of"):
+    with pytest.raises(DataError, match="sure not to have seen"):
         held_out_rows(DataConfig(path), tokenizer, earlier=[everything])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda old: [*old, "one more"], lambda old: old[40:120], lambda old: old[::-1] + old[:9]],
+    ids=["added to", "cut", "shuffled"],
+)
+def test_a_text_that_was_trained_on_is_known_after_a_change(tmp_path, tokenizer, change):
+    documents = [f"document {number}" for number in range(200)]
+    run = build_corpus(DataConfig(write_jsonl(tmp_path / "a.jsonl", documents)), tokenizer)
+    later = DataConfig(write_jsonl(tmp_path / "b.jsonl", change(documents)), held_out_share=0.5)
+    scored = texts(held_out_rows(later, tokenizer, earlier=[run.split]), tokenizer)
+    assert set(scored).isdisjoint(texts(run.train, tokenizer))
+
+
+def test_replies_that_do_not_fit_have_no_say_in_what_is_held_out(tmp_path, tokenizer):
+    records = [{"prompt": f"{n}:", "completion": "1" * (50 if n < 9 else 1)} for n in range(100)]
+    (path := tmp_path / "a.json").write_text(json.dumps(records))
+    short, long = (build_corpus(DataConfig(path, seq_len=n), tokenizer) for n in (20, 99))
+    assert len(short.train) < len(long.train)
+    assert short.split == long.split
 
 
 def test_a_share_of_zero_holds_nothing_out(tmp_path, tokenizer):

@@ -33,6 +33,7 @@ RECORDS = {
         {"messages": [turn("system", "Hi"), QUESTION, REPLY]},
     ],
     "tools": [calling("tide", "port", "Oban"), calling("sun", "day", "Monday")],
+    "tools with numbers": [calling("add", "x", 1), calling("add", "x", 2.5)],
     "pairs of chats": [{"prompt": [QUESTION], "completion": [REPLY]}],
     "numbers": [{"prompt": "2 + 2 = ", "completion": 4}, {"prompt": "1 - 1 = ", "completion": 0}],
     "Alpaca": [{"instruction": "Is it?", "input": given, "output": "No"} for given in ("a", "")],
@@ -157,8 +158,13 @@ def test_a_record_with_two_forms_is_refused_until_one_is_named(tmp_path, tokeniz
         assert replies_of(rows, tokenizer)[0][1] == learned + tiny.END
 
 
-def test_a_field_that_would_be_lost_is_refused_until_the_others_are_named(tmp_path, tokenizer):
-    records = [{"system": "Be brief.", "prompt": "Of the", "completion": " people"}]
-    with pytest.raises(DataError, match=r"'system' would not be read .* data\.prompt_field=prompt"):
+@pytest.mark.parametrize(("name", "value"), [("system", "Hi"), ("input", 4), ("context", {"a": 1})])
+def test_a_field_that_would_be_lost_is_refused_until_the_others_are_named(
+    tmp_path, tokenizer, name, value
+):
+    records = [{name: value, "prompt": "Of the", "completion": " people"}]
+    with pytest.raises(
+        DataError, match=rf"'{name}' would not be read .* data\.prompt_field=prompt"
+    ):
         rows_of(tmp_path, tokenizer, records)
     assert len(rows_of(tmp_path, tokenizer, records, prompt_field="prompt")) == 1

@@ -8,6 +8,7 @@ from megaplug.config import DataConfig
 from megaplug.data import overlap
 from megaplug.data.corpus import build_corpus
 from tests import tiny
+from tests.data.templates import chatting
 
 
 def share(folder, tokenizer, train, scored, seq_len=128):
@@ -50,3 +51,15 @@ def test_a_shared_prompt_or_a_short_answer_is_no_overlap_and_a_copy_is(tmp_path,
 
     assert share(tmp_path, tokenizer, pairs("a", "b"), pairs("c", "d"), 512) == 0
     assert share(tmp_path, tokenizer, pairs("a", "b"), pairs("b", "c"), 512) == 0.5
+
+
+def test_a_shared_opening_is_no_overlap_and_a_chats_first_exchange_is(tmp_path, tokenizer):
+    def texts(*starts):
+        return [tiny.address(0)[:400] + tiny.address(1)[start:][:200] for start in starts]
+
+    assert share(tmp_path, tokenizer, texts(0, 500), texts(1000, 1500), 512) == 0
+
+    turns = [{"role": ("user", "assistant")[at % 2], "content": f"Turn {at}"} for at in range(4)]
+    assert (
+        share(tmp_path, chatting(tokenizer), [{"messages": turns}], [{"messages": turns[:2]}]) == 1
+    )

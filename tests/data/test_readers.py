@@ -21,6 +21,7 @@ from megaplug.errors import DataError
 
 DOCUMENTS = ["Café\nau lait", "line\u2028separator", "[bold]x[/bold] ${y}"]
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
+TURKISH = "Bugün d\u0131şar\u0131 ç\u0131k\u0131p arkadaşlar\u0131mla güzel bir gün geçirdim."
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 WAYS_OF_SAVING = {
     "clean": str.encode,
@@ -68,6 +69,33 @@ def test_windows_1252_gives_the_same_text(tmp_path, before):
     (tmp_path / "a.csv").write_bytes(table(texts).encode("cp1252"))
     (tmp_path / "b.txt").write_bytes(texts[0].encode("cp1252"))
     assert read(tmp_path) == [*texts, texts[0]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "René",
+        "It costs £5, and keeps at 4°C. © 2020",
+        "¿Dónde está el niño? Mañana será otro día.",
+        "Não há coração que não sinta saudade, à noite.",
+        "Blåbærsyltetøy på brødskiva er godt, særlig om høsten.",
+        "Perché è così? Più tardi andrò in città.",
+        "Il était une fois, à la fête, un garçon très âgé qui mangeait des crêpes.",
+    ],
+)
+def test_western_languages_are_read_from_windows_1252(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text, "cp1252")
+    assert read(tmp_path) == [text]
+
+
+def test_only_what_describes_the_data_is_left_out(tmp_path):
+    for name in ("LICENSE-MIT.txt", "license_plates.txt", "copying-machines.md"):
+        (tmp_path / name).write_text(name)
+    assert read(tmp_path) == ["copying-machines.md", "license_plates.txt"]
+    (tmp_path / "a.jsonl").write_text(JSONL)
+    (tmp_path / "b.csv").write_text("id,body\n1,a")
+    with pytest.raises(DataError, match=r"b\.csv, line 1: no field"):
+        read(tmp_path)
 
 
 @settings(max_examples=100)
@@ -232,7 +260,7 @@ def test_folders_and_globs_count_what_they_leave_out(tmp_path, caplog, tokenizer
     for name, text in {
         "a.txt": "a",
         "inner/b.md": "b",
-        "c.jsonl": '{"text": null}',
+        "c.txt": "\n",
         "d.pdf": "d",
         "e.json": '{"source": "notes about the others"}',
     }.items():
@@ -254,7 +282,13 @@ def test_folders_and_globs_count_what_they_leave_out(tmp_path, caplog, tokenizer
         ("a.jsonl", b'{"text": [12]}', r"must be a string, not \[12\]"),
         ("a.jsonl", b"12", "expected an object"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
-        ("a.txt", "é\n".encode() * 200_000 + b"\xe9", "line 200001: not UTF-8"),
+        ("a.txt", "é\n".encode() * 200_000 + b"\xe9", "line 200001: it changes its encoding"),
+        ("a.txt", b"the price is \xa35\n" + "a café\n".encode(), "line 2: it changes|not text in"),
+        ("a.txt", b"caf\xe9\n" * 9999 + "a café\n".encode(), "line 10000: it changes"),
+        ("a.txt", TURKISH.encode("cp1254"), "not text in Unicode"),
+        ("a.txt", "The café\u2019s \u201cmenu\u201d is fine".encode("mac_roman"), "not text in"),
+        ("a.txt", b'{"question": "a"}\n{"question": "b"}', "no field 'text'"),
+        ("a.jsonl.txt", b'{"messages": [{"role": "x", "content": "a"}]}', "has the role 'x'"),
         ("a.txt", "Привет, мир".encode("cp1251"), "not text in Unicode or Windows-1252"),
         ("a.txt", "日本語のテキストです".encode("shift_jis"), "not text in Unicode"),
         ("a.txt", "no mark".encode("utf-16-le"), "line 1: NUL bytes"),
