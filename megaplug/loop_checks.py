@@ -52,7 +52,8 @@ class LoopChecks:
         """After each forward pass with gradients. `loss` is None if it had no labels."""
         if not self._open:
             return
-        self.require_trainable_gates()
+        if loss is not None and loss.requires_grad:  # a frozen model may be run for inference
+            self.require_trainable_gates()
         if self._has_stepped:
             self._judge_first_step()
         self._has_run = True
