@@ -298,7 +298,7 @@ def test_running_out_of_memory_names_the_keys(job, tmp_path):
 
 
 def test_no_failure_beside_the_training_costs_the_weights(job, whole, halfway):
-    keys = (*job, "wandb.mode=offline", "export.enabled=true", "export.format=hf")
+    keys = (*job, "wandb.mode=offline", "export.enabled=true")
     beside = ("wandb.sdk.wandb_run.Run.log", "megaplug.energy.monitor.Poller")
     for stage in ("megaplug.app.saved_model.score", "megaplug.app.exporting.score"):
         done = start(
