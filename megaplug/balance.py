@@ -45,7 +45,7 @@ class _Watch:
 
     def note(self, module: nn.Module, args: Any, output: Any) -> Any:
         logits, weights, chosen = output
-        watched = self.fp32_bias is not None and torch.is_grad_enabled()
+        watched = self.fp32_bias is not None and logits.requires_grad
         if watched and getattr(module, str(self.fp32_bias)).element_size() < 4:
             raise TrainingError(
                 "The routers' selection biases were cast to half precision after attach, which "

@@ -13,6 +13,7 @@ data:
   train: null
   seq_len: ${by_machine:{cpu:512, gpu:1024}}
   packing: true
+  chat: true
 
 train:
   steps: ${by_machine:{cpu:20, gpu:300}}

@@ -15,11 +15,10 @@ from megaplug.app.launch import count_ranks, local_device
 from megaplug.app.setting import Setting, check_prompts, check_row_length, check_token_ids, settle
 from megaplug.app.user_callbacks import check_targets
 from megaplug.config import JobConfig
-from megaplug.data.corpus import scorable
+from megaplug.data.corpus import History, scorable
 from megaplug.data.overlap import overlap_share
 from megaplug.data.packing import Packs
 from megaplug.data.rows import Row, Rows, spread
-from megaplug.data.splits import Split
 from megaplug.energy import PowerPredictor
 from megaplug.errors import ConfigError
 from megaplug.gateskip.budgets import lowest_budget
@@ -45,7 +44,7 @@ class Plan:
     export_obstacle: str | None
     digests: dict[str, str]  # of the rows to train on, those to score, and the model's files
     overlap: float  # the share of the scored tokens that are in the training text too
-    splits: list[Split]  # of this text, and of those that the model was trained on before
+    history: History  # what the model will have been trained on
     packs: Packs | None = None  # the training rows, if they are packed
 
     def with_more_rows(self, rows: list[Row]) -> "Plan":
@@ -78,7 +77,7 @@ def plan_training(job: JobConfig, folder: RunFolder, resumed: Checkpoint | None 
     if reason:
         log.warning("This run will write model/ but no GGUF: %s.", reason)
 
-    corpus, splits = corpus_for_training(job, setting.tokenizer, resumed)
+    corpus, history = corpus_for_training(job, setting.tokenizer, resumed)
     eval_rows = []
     if job.eval.enabled and resumed and not corpus.held_out:
         log.warning("This run is not scored: it may have seen all of the text. Set data.eval.")
@@ -91,7 +90,7 @@ def plan_training(job: JobConfig, folder: RunFolder, resumed: Checkpoint | None 
     digests = {"train": corpus.train.digest(), "eval": scored, "model": _digest_of_model(job)}
     overlap = overlap_share(eval_rows, corpus.train)
     plan = Plan(
-        setting, world_size, corpus.train, eval_rows, reason, digests, overlap, splits, packs
+        setting, world_size, corpus.train, eval_rows, reason, digests, overlap, history, packs
     )
     _announce(plan, skeleton)
     return plan

@@ -23,7 +23,7 @@ _HOW_IT_RUNS = (
     *("train.micro_batch_size", "train.compile", "train.recompute", "train.profile_steps"),
     *("train.max_bad_steps", "model.enable_chunk_loss", "model.chunkloss_plan.*"),
     *("model.attn_implementation", "model.trust_remote_code", "data.max_*"),
-    *("report.*", "sweep.*", "callbacks.*", "data.*_field"),  # fields show in the rows' digest
+    *("report.*", "sweep.*", "callbacks.*", "data.*_field", "data.chat"),
 )
 _AFTER_TRAINING = ("eval.*", "generate.*", "export.*", "gateskip.settle_steps")
 # These are compared by the rows that they give, so files may move.

@@ -16,7 +16,7 @@ from megaplug.app import divergence, energy, launch, saved_model, signals, speed
 from megaplug.app.assembly import assemble
 from megaplug.app.exporting import export
 from megaplug.app.generated_text import generated_rows
-from megaplug.app.held_out import require_little_overlap
+from megaplug.app.held_out import record_documents, require_little_overlap
 from megaplug.app.opening import folder_for_training, logging_if, record_run, telling_how_to_resume
 from megaplug.app.preflight import Plan, plan_training
 from megaplug.app.resuming import Start, require_same_inputs
@@ -102,6 +102,7 @@ def _run_rank(plan: Plan, start: Start, device: torch.device) -> None:
     with logging_if(first, folder):
         if first:
             folders.remove_drafts(folder.checkpoints)
+            record_documents(plan.history, folder)
         plan, figures = _with_generated_rows(plan, start, device)
         if not first:
             _train_and_save(plan, start, device, figures, None)
@@ -178,7 +179,7 @@ def _train_and_save(
         if reporter is not None:
             with failures.deferring():
                 reporter.record({**figures, **verdict})
-        files = {splits.FILE: splits.write_splits(plan.splits)}
+        files = {splits.FILE: splits.write_splits(plan.history.splits)}
         model_folder.save_with(model, setting.folder.model, setting.tokenizer, files)
 
 
@@ -210,7 +211,7 @@ def _describe(
     manifest: dict[str, Any] = {
         "config": described(plan.setting.job),
         "data": plan.digests,
-        "splits": [*map(vars, plan.splits)],
+        "splits": [*map(vars, plan.history.splits)],
         "figures": figures,
     }
     generated = plan.train_rows.more

@@ -42,6 +42,8 @@ class DataConfig(Section):
     """Replies that do not fit in a row are left out. A larger share of them stops the run."""
     max_overlap_share: float = option(0.1, at_least=0, at_most=1)
     """The run stops if a larger share of the scored text is in the training text too."""
+    chat: bool = False
+    """Takes a prompt and its completion as a user's turn and the assistant's reply."""
 
     def __post_init__(self) -> None:
         if self.train is None:  # an experiment that has no text of its own

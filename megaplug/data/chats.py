@@ -133,7 +133,7 @@ class _Turn:
             if CALL_AS_TEXT not in answer:
                 raise self._error(
                     "it calls a tool, and the chat template does not write such calls. Use a "
-                    "tokenizer whose template does"
+                    "tokenizer whose template does, or write the call as the message's content"
                 )
         elif calls[1:] and self._render(answer) == self._render(answer | {"tool_calls": calls[:1]}):
             raise self._error(f"it makes {len(calls)} calls, and the chat template writes one")

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,16 +36,37 @@ class Corpus:
     special_tokens: list[int]  # those that it has
 
 
+@dataclass(frozen=True)
+class History:
+    """What a model has been trained on."""
+
+    splits: Sequence[Split] = ()
+    # The digests of the documents, and of each text whose documents are all told by them.
+    documents: Any = field(default_factory=lambda: np.zeros(0, np.uint64))
+
+    def after(self, corpus: Corpus) -> "History":
+        split, trained = corpus.split, corpus.train.table["document"]
+        if split.first_token is None:
+            trained = np.append(trained, np.uint64(split.whole))
+        else:  # the end of the text is held out, which may be a part of this document
+            trained = trained[trained != trained[-1]]
+        splits = [*(other for other in self.splits if other != split), split]
+        return History(splits, np.union1d(self.documents, trained))
+
+
+_NOTHING = History()
+
+
 def build_corpus(
     config: DataConfig,
     tokenizer: Any,
     progress: Progress = _unwatched,
-    earlier: Sequence[Split] = (),
+    earlier: History = _NOTHING,
 ) -> Corpus:
     """Without `data.eval`, part of `data.train` is held out.
 
     That is so whether or not this run scores it, so that a later `eval` finds it unseen.
-    `earlier` has the texts that the model was trained on before.
+    `earlier` is what the model was trained on before.
     """
     if config.eval is not None:  # first, as it is the quicker to fail
         held_out = _given_for_scoring(config, tokenizer, progress, earlier)
@@ -74,7 +95,7 @@ def held_out_rows(
     config: DataConfig,
     tokenizer: Any,
     progress: Progress = _unwatched,
-    earlier: Sequence[Split] = (),
+    earlier: History = _NOTHING,
 ) -> Rows:
     """The corpus's held-out part, without reading the training text where that is not needed."""
     if config.eval is None:
@@ -98,16 +119,16 @@ def scorable(held_out: Rows, config: DataConfig) -> Rows:
 
 
 def _given_for_scoring(
-    config: DataConfig, tokenizer: Any, progress: Progress, earlier: Sequence[Split]
+    config: DataConfig, tokenizer: Any, progress: Progress, earlier: History
 ) -> Rows:
     text, known_by = _tokens(config, "eval", tokenizer, progress)
     return _unseen(text.rows, known_by, earlier)
 
 
-def _unseen(rows: Rows, known_by: Fingerprint, earlier: Sequence[Split]) -> Rows:
-    unseen = rows
-    for split in earlier:
-        if split.shares_text_with(known_by):
+def _unseen(rows: Rows, known_by: Fingerprint, earlier: History) -> Rows:
+    unseen = rows.chosen(~np.isin(rows.table["document"], earlier.documents))
+    for split in earlier.splits:
+        if np.uint64(split.whole) not in earlier.documents and split.shares_text_with(known_by):
             unseen = unseen.chosen(split.holds_out(unseen, known_by))
     if len(unseen) < len(rows):
         log.info(
@@ -176,7 +197,7 @@ def _tokens(
                 raise DataError(f"{name} changed while it was read.")
 
         content = source.identity()
-        fields = config.text_field, config.prompt_field, config.completion_field
+        fields = config.text_field, config.prompt_field, config.completion_field, config.chat
         identity = [content, fields, _identity(tokenizer)]
         found = cached(cache_folder(config.cache_dir), identity, config.seq_len, make)
         for what, count in (+found.counts.left_out).items():

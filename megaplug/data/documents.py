@@ -46,7 +46,7 @@ class Chat:
     options: dict[str, Any]  # the template's variables, such as enable_thinking
     replies: list[int]  # the places of the messages to learn
     where: str
-    without_template: Pair | None = None  # an instruction, as a base model learns it
+    without_template: Pair | None = None  # for a tokenizer that has none
 
 
 Document = Text | Pair | Chat
@@ -56,7 +56,7 @@ class Fields:
     """Finds the fields to read among a record's, in any letter case."""
 
     def __init__(self, config: DataConfig) -> None:
-        self.limit = config.max_record_chars
+        self.limit, self._as_chat = config.max_record_chars, config.chat
         pair = config.prompt_field or "prompt", config.completion_field or "completion"
         # Once fields are named no others are tried, or a slip would train on the wrong ones.
         named: list[tuple[str, ...]] = [pair] * bool(config.prompt_field or config.completion_field)
@@ -134,6 +134,9 @@ class Fields:
             return None
         if prompt and folded(name) == INSTRUCTION:
             return self._instruction(prompt[0], text, rest, where, left_out)
+        if prompt and self._as_chat:
+            chat = [{"role": "user", "content": prompt[0]}, {"role": "assistant", "content": text}]
+            return self._chat([chat], rest, where, left_out, Pair(prompt[0], text))
         return Pair(prompt[0], text) if prompt else Text([text])
 
     def _turns(self, name: str, value: Any, role: str, paired: bool, where: str) -> list[Message]:

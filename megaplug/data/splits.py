@@ -55,9 +55,6 @@ class Split:
         last_rows = text.rows.table[-max(1, round(share * len(text.rows))) :]
         return dataclasses.replace(split, first_token=int(last_rows["start"][0]))
 
-    def with_nothing_held_out(self) -> "Split":
-        return Split(self.whole, self.parts)
-
     def shares_text_with(self, text: Fingerprint) -> bool:
         in_part = np.isin(np.array(self.parts, np.uint64), text.parts).any()
         return self.whole == text.whole or bool(in_part)

@@ -75,6 +75,10 @@ class Template:
             raise ValueError(f"{min(taken)} is not a variable of the template")
         return self._apply([*self._adapted(messages)], tools, prompt, **options)
 
+    def has_written(self, prompt: str) -> bool:
+        """Whether a prompt has been through this template already."""
+        return bool(self._prompts_end) and prompt.rstrip().endswith(self._prompts_end)
+
     @property
     def writes_calls(self) -> bool:
         return self._call_form is not None
@@ -193,6 +197,10 @@ class Template:
             if MARKER in written and f"'{MARKER}'}}" not in written:  # as Python prints a dict
                 return form
         return None
+
+    @functools.cached_property
+    def _prompts_end(self) -> str:
+        return self._try(self._chat[:1], prompt=True).partition(_QUESTION["content"])[2].strip()
 
     @functools.cached_property
     def _after_reply(self) -> str:

@@ -131,13 +131,8 @@ class _Encoder:
         self._stops = tuple(tokenizer.convert_ids_to_tokens(stop_ids(tokenizer)))
 
     def pieces(self, document: Document) -> Iterator[_Piece | _Replies]:
-        if isinstance(document, Chat) and not self._tokenizer.chat_template:
-            if document.without_template is None:
-                raise DataError(
-                    f"{document.where} is a chat, but the tokenizer has no chat template. Use an "
-                    "instruct model, or its tokenizer through model.tokenizer_name_or_path."
-                )
-            document = document.without_template
+        if isinstance(document, Chat):
+            document = self._as_learned(document)
         if isinstance(document, Text):
             yield from self._text_pieces(document)
         elif isinstance(document, Pair):
@@ -160,6 +155,17 @@ class _Encoder:
             ids = ids if piece.digest is None else self._closed(ids, piece.text)
             self.special_tokens |= self._added.intersection(ids)
             yield np.array(ids, np.int32), piece.digest
+
+    def _as_learned(self, chat: Chat) -> Chat | Pair:
+        has_template, pair = bool(self._tokenizer.chat_template), chat.without_template
+        if pair is not None and (not has_template or self._template.has_written(pair.prompt)):
+            return pair
+        if not has_template:
+            raise DataError(
+                f"{chat.where} is a chat, but the tokenizer has no chat template. Use an instruct "
+                "model, or its tokenizer through model.tokenizer_name_or_path."
+            )
+        return chat
 
     def _text_pieces(self, text: Text) -> Iterator[_Piece]:
         hasher, last = hashlib.sha256(), None

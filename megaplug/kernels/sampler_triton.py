@@ -48,14 +48,10 @@ def _kept_mass(logits: tl.tensor, top: tl.tensor, beta: tl.tensor, cut: tl.tenso
 
 @triton.jit
 def _first_past(masses: tl.tensor, goal: tl.tensor) -> tl.tensor:
-    """The first entry with mass whose running sum passes `goal`, or else the last with mass.
-
-    (n,) -> (), or (1, n) -> (1,).
-    """
-    AXIS: tl.constexpr = len(masses.shape) - 1
-    places = tl.arange(0, masses.shape[AXIS])
-    last = tl.max(tl.where(masses > 0, places, 0), AXIS)
-    return tl.min(tl.where((masses > 0) & (tl.cumsum(masses, AXIS) > goal), places, last), AXIS)
+    """The first entry with mass whose running sum passes `goal`, or else the last with mass."""
+    places = tl.arange(0, masses.shape[0])
+    last = tl.max(tl.where(masses > 0, places, 0), 0)
+    return tl.min(tl.where((masses > 0) & (tl.cumsum(masses, 0) > goal), places, last), 0)
 
 
 @triton.jit
@@ -258,6 +254,7 @@ def second_draw_kernel(
     bound_ptr: tl.tensor,
     token_ptr: tl.tensor,
     pending_ptr: tl.tensor,
+    line_ptr: tl.tensor,
     batch: tl.tensor,
     vocab: tl.tensor,
     beta: tl.tensor,
@@ -273,10 +270,13 @@ def second_draw_kernel(
             first = tl.load(token_ptr + row).to(tl.int32)
             block = logits_tile(x, weight, row // ROWS * ROWS, first, vocab, WIDTH)
             mine = tl.arange(0, ROWS)[:, None] == row % ROWS
-            # For sm_100, Triton 3.7 crashes on reducing a product's values down to a scalar.
-            logits = tl.max(tl.where(mine, block, float("-inf")), 0, keep_dims=True)
-            masses = _kept_mass(logits, _top(tl.load(bound_ptr + row)), beta, cut)
-            tl.store(token_ptr + row + tl.arange(0, 1), first + _first_past(masses, goal))
+            # The row goes through memory, which gives it a plain layout. Straight from a product,
+            # Triton 3.7 cannot reduce it for sm_100, and 3.6 cannot scan it as a matrix.
+            line = line_ptr + row * block.shape[1] + tl.arange(0, block.shape[1])
+            tl.store(line, tl.max(tl.where(mine, block, float("-inf")), 0))
+            tl.debug_barrier()
+            masses = _kept_mass(tl.load(line), _top(tl.load(bound_ptr + row)), beta, cut)
+            tl.store(token_ptr + row, first + _first_past(masses, goal))
         row += tl.num_programs(0)
 
 
@@ -337,7 +337,8 @@ def launch(
             POOLED=pooled,
         )
         if may_miss:
+            lines = scratch(torch.float32, tiling.columns)
             second_draw_kernel[(min(batch, programs),)](
-                *operands, bounds, tokens, pending, batch, vocab, *scalars[1:], **shape
+                *operands, bounds, tokens, pending, lines, batch, vocab, *scalars[1:], **shape
             )
     return tokens, aux

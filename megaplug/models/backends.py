@@ -73,6 +73,11 @@ def _rows_mask(**arguments: Any) -> Tensor | None:
     return mask
 
 
+@torch.compiler.assume_constant_result  # the compiler cannot trace `serves`
+def _has_flash_kernels(device: torch.device) -> bool:
+    return serves(device)
+
+
 def _packed_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> Any:
@@ -86,7 +91,7 @@ def _packed_attention(
     batch, _, length, size = query.shape
     plain = mask is None and not kwargs.get("dropout") and kwargs.get("position_bias") is None
     fits = size == value.shape[-1] <= _VARLEN_HEAD_LIMIT and size % 8 == 0
-    if plain and fits and query.dtype == torch.bfloat16 and serves(query.device):
+    if plain and fits and query.dtype == torch.bfloat16 and _has_flash_kernels(query.device):
         in_line = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
         settings = {"scale": kwargs.get("scaling"), "window_size": (-1, 0), **_SHARED_HEADS}
         mixed = _varlen(*in_line, bounds, bounds, length, length, **settings)

@@ -74,6 +74,10 @@ class RunFolder:
         return self.path / f"power{'-simulated' * simulated}{f'-rank{rank}' * (rank > 0)}.csv"
 
     @property
+    def trained_documents(self) -> Path:
+        return self.path / "trained-documents.npy"
+
+    @property
     def trace(self) -> Path:
         return self.path / "trace.json.gz"
 

@@ -43,6 +43,10 @@ def test_a_later_command_scores_only_what_the_run_held_out(model_path, text, tmp
         assert summary["eval/tokens"] == done.summary["eval/tokens"]
         assert summary["eval/perplexity"] == pytest.approx(done.summary["eval/perplexity"])
 
+    (sample := tmp_path / "sample.jsonl").write_text("\n".join(text.read_text().splitlines()[::9]))
+    with pytest.raises(DataError, match="sure not to have seen"):
+        evaluated(tmp_path / "sample", done.folder / "model", f"data.eval={sample}")
+
     (done.folder / "model" / splits.FILE).unlink()  # as in a folder of the first release
     for number, (_, key) in enumerate(asked[:2]):
         with pytest.raises(ConfigError, match=r"less a held-out share of 0\.05"):
@@ -83,10 +87,15 @@ def test_a_resumed_run_is_not_scored_on_what_it_had_before(model_path, text, tmp
     assert second.summary["eval/tokens"] == first.summary["eval/tokens"]
 
 
-def test_a_run_of_the_first_release_goes_on_unscored_if_its_rows_have_changed(tmp_path):
+@pytest.mark.parametrize("scored", ["null", "folder/eval.jsonl"])
+def test_a_run_of_the_first_release_goes_on_unscored_if_its_rows_have_changed(tmp_path, scored):
     stored = shutil.copytree(FORMATS / "run-1", tmp_path / "stored")
+    (folder := stored / "folder").mkdir()
+    shutil.copy(stored / "text.jsonl", folder)
+    (folder / "eval.jsonl").write_text('{"text": "That release trained on this file too."}')
     keys = json.loads((stored / "expected.json").read_text())["keys"]
-    keys += ["data.held_out_share=0.5", "eval.enabled=true", "checkpoint.may_change=[data.train]"]
-    resumed = run("train", stored / "run", *keys, "generate.prompts=[]").succeeded()
+    keys += ["data.train=folder", f"data.eval={scored}", "checkpoint.may_change=[data.train]"]
+    keys += ["eval.enabled=true", "generate.prompts=[]"]
+    resumed = run("train", stored / "run", *keys).succeeded()
     assert "This run is not scored" in resumed.output
     assert "eval/perplexity" not in resumed.summary

@@ -12,7 +12,7 @@ from megaplug import ranks
 from megaplug.config import DataConfig
 from megaplug.data import splits
 from megaplug.data.batches import micro_batches, shuffled_steps
-from megaplug.data.corpus import build_corpus, held_out_rows, scorable
+from megaplug.data.corpus import History, build_corpus, held_out_rows, scorable
 from megaplug.errors import DataError
 from tests import tiny
 
@@ -78,7 +78,7 @@ def test_what_a_model_was_trained_on_is_not_scored_later(tmp_path, tokenizer, do
     size = len(text := tiny.address()) // documents
     path = write_jsonl(tmp_path / "a.jsonl", [text[n * size :][:size] for n in range(documents)])
     run = build_corpus(DataConfig(path, seq_len=64), tokenizer)
-    earlier = splits.read_splits(splits.write_splits([run.split]), "the record")
+    earlier = History(splits.read_splits(splits.write_splits([run.split]), "the record"))
     for keys in ({"held_out_share": 0.5}, {"eval": path}):
         rows = held_out_rows(DataConfig(path, seq_len=64, **keys), tokenizer, earlier=earlier)
         assert rows.digest() == run.held_out.digest()
@@ -90,7 +90,7 @@ def test_what_a_model_was_trained_on_is_not_scored_later(tmp_path, tokenizer, do
     assert len(held_out_rows(other, tokenizer, earlier=earlier)) == 2
     everything = build_corpus(DataConfig(path, held_out_share=0), tokenizer).split
     with pytest.raises(DataError, match="sure not to have seen"):
-        held_out_rows(DataConfig(path), tokenizer, earlier=[everything])
+        held_out_rows(DataConfig(path), tokenizer, earlier=History([everything]))
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,16 @@ def test_a_text_that_was_trained_on_is_known_after_a_change(tmp_path, tokenizer,
     documents = [f"document {number}" for number in range(200)]
     run = build_corpus(DataConfig(write_jsonl(tmp_path / "a.jsonl", documents)), tokenizer)
     later = DataConfig(write_jsonl(tmp_path / "b.jsonl", change(documents)), held_out_share=0.5)
-    scored = texts(held_out_rows(later, tokenizer, earlier=[run.split]), tokenizer)
+    scored = texts(held_out_rows(later, tokenizer, earlier=History([run.split])), tokenizer)
     assert set(scored).isdisjoint(texts(run.train, tokenizer))
+
+
+def test_with_its_documents_known_only_those_are_left_out(tmp_path, tokenizer):
+    documents = [f"document {number}" for number in range(30)]
+    old = DataConfig(write_jsonl(tmp_path / "a.jsonl", documents[:20]), held_out_share=0)
+    grown = DataConfig(eval=write_jsonl(tmp_path / "b.jsonl", documents))
+    earlier = History().after(build_corpus(old, tokenizer))
+    assert texts(held_out_rows(grown, tokenizer, earlier=earlier), tokenizer) == documents[20:]
 
 
 def test_replies_that_do_not_fit_have_no_say_in_what_is_held_out(tmp_path, tokenizer):

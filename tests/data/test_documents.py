@@ -132,6 +132,17 @@ def test_alpacas_input_is_a_part_of_the_prompt(tmp_path, tokenizer, instruct, ke
     ]
 
 
+def test_with_data_chat_a_pair_is_a_chat_unless_the_template_has_written_it(tmp_path, instruct):
+    written = "<s>user\nWell?</s>\n<s>assistant\n"
+    records = [
+        {"prompt": "Well?", "completion": "Yes"},
+        {"prompt": written, "completion": "Yes</s>"},
+    ]
+    rows = rows_of(tmp_path, instruct, records, chat=True)
+    assert replies_of(rows, instruct) == [(written, "Yes</s>")] * 2
+    assert replies_of(rows_of(tmp_path, instruct, records), instruct)[0][0] == "Well?"
+
+
 def test_an_instructions_history_is_learned_too(tmp_path, instruct):
     records = [{"instruction": "And now?", "output": "No", "history": [["Well?", "Yes"]]}]
     learned = [reply for _, reply in replies_of(rows_of(tmp_path, instruct, records), instruct)]
