@@ -128,8 +128,12 @@ def _given_for_scoring(
 def _unseen(rows: Rows, known_by: Fingerprint, earlier: History) -> Rows:
     unseen = rows.chosen(~np.isin(rows.table["document"], earlier.documents))
     for split in earlier.splits:
-        if np.uint64(split.whole) not in earlier.documents and split.shares_text_with(known_by):
+        if not split.shares_text_with(known_by):
+            continue
+        if np.uint64(split.whole) not in earlier.documents:
             unseen = unseen.chosen(split.holds_out(unseen, known_by))
+        elif not np.isin(known_by.documents, earlier.documents).any():
+            unseen = unseen.chosen(slice(0))  # the same files, read by other fields
     if len(unseen) < len(rows):
         log.info(
             "%d rows are not scored, as the model may have been trained on them.",

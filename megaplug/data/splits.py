@@ -24,18 +24,19 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 class Fingerprint:
     """What a text is known by, also once it has been added to, cut, shuffled or converted.
 
-    No digest is of one record alone, so a published model tells no one whether it has seen one.
+    No stored digest is of one record alone, so a published model does not tell which it has seen.
     """
 
     whole: int  # of its documents in their order
     parts: npt.NDArray[np.uint64]  # of its files, and of each run of a few documents
+    documents: npt.NDArray[np.uint64]  # these are never stored with a model
 
     @classmethod
     def of(cls, text: Cached, file_digests: Sequence[str]) -> "Fingerprint":
         files = np.array([int(digest[:16], 16) for digest in file_digests], np.uint64)
         parts = [files, _runs(text.digests), _runs(np.unique(text.digests))]
         whole = int.from_bytes(hashlib.sha256(text.digests.tobytes()).digest()[:8])
-        return cls(whole, np.unique(np.concatenate(parts)))
+        return cls(whole, np.unique(np.concatenate(parts)), text.digests)
 
 
 @dataclass(frozen=True)

@@ -136,12 +136,11 @@ class _Encoder:
         if isinstance(document, Text):
             yield from self._text_pieces(document)
         elif isinstance(document, Pair):
-            digest = digest_of([document.prompt, document.completion])
-            yield self._replies([document], False, digest)
+            yield self._replies([document], False, _digest_of_replies(document))
         else:
             self._counts.left_out["chats with no reply to learn"] += not document.replies
-            digest = digest_of([json.dumps(document.messages, sort_keys=True, default=str)])
-            yield self._replies(exchanges(document, self._template), True, digest)
+            pairs = exchanges(document, self._template)
+            yield self._replies(pairs, True, _digest_of_replies(document))
 
     def runs(self, batch: list[_Piece | _Replies]) -> Iterator[Run]:
         encoded = iter(_ids(self._tokenizer, [text for piece in batch for text in piece.texts]))
@@ -235,6 +234,15 @@ class _Encoder:
 
     def _is_clean(self, before: str, after: str) -> bool:
         return _after(*_ids(self._tokenizer, [before, before + after])) is not None
+
+
+def _digest_of_replies(document: Chat | Pair) -> int:
+    """The same whether or not a record is learned as a chat, so the same ones are held out."""
+    if isinstance(document, Pair):
+        return digest_of([document.prompt, document.completion])
+    if document.without_template is not None:
+        return _digest_of_replies(document.without_template)
+    return digest_of([json.dumps(document.messages, sort_keys=True, default=str)])
 
 
 def _after(start: list[int], whole: list[int]) -> list[int] | None:

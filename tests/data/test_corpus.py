@@ -15,6 +15,7 @@ from megaplug.data.batches import micro_batches, shuffled_steps
 from megaplug.data.corpus import History, build_corpus, held_out_rows, scorable
 from megaplug.errors import DataError
 from tests import tiny
+from tests.data.templates import chatting
 
 
 def write_jsonl(path, texts):
@@ -112,6 +113,17 @@ def test_with_its_documents_known_only_those_are_left_out(tmp_path, tokenizer):
     grown = DataConfig(eval=write_jsonl(tmp_path / "b.jsonl", documents))
     earlier = History().after(build_corpus(old, tokenizer))
     assert texts(held_out_rows(grown, tokenizer, earlier=earlier), tokenizer) == documents[20:]
+
+
+def test_the_same_records_read_in_another_way_are_not_scored(tmp_path, tokenizer):
+    records = [{"prompt": f"{n}?", "completion": "Yes", "body": f"{n}? Yes"} for n in range(100)]
+    (path := tmp_path / "a.json").write_text(json.dumps(records))
+    tokenizer = chatting(tokenizer)
+    run = build_corpus(DataConfig(path, chat=True), tokenizer)
+    as_pairs = held_out_rows(DataConfig(path), tokenizer, earlier=History().after(run))
+    assert set(as_pairs.table["document"]) == set(run.held_out.table["document"])
+    with pytest.raises(DataError, match="sure not to have seen"):
+        held_out_rows(DataConfig(path, text_field="body"), tokenizer, earlier=History().after(run))
 
 
 def test_replies_that_do_not_fit_have_no_say_in_what_is_held_out(tmp_path, tokenizer):
