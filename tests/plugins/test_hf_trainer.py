@@ -101,6 +101,7 @@ def test_gate_statistics_reach_the_trainers_wandb_run(model_path, tmp_path, monk
     monkeypatch.setenv("WANDB_MODE", "offline")
     trainer = trainer_of(*loaded(model_path), arguments(tmp_path, report_to="wandb"))
     trainer.train()
+    wandb.finish()  # or it stays the current run, and a later login is refused
     wandb.teardown()
     kept = {s["train/global_step"]: s.get("gateskip/kept") for s in wandb_history(tmp_path)[:-1]}
     assert kept == {step["step"]: step["gateskip/kept"] for step in logged_by(trainer)}
