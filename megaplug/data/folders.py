@@ -83,12 +83,13 @@ def _notes(kinds: dict[Path, str], fields: Fields) -> set[Path]:
     cards = {file for file in texts if _CARD.fullmatch(file.name)}
     # Beside nothing but prose, a table without the fields is a list of its files. Beside records
     # it is data with a fault, unless its name says otherwise.
-    tables = (file for file, kind in kinds.items() if kind not in ("text", "jsonl"))
-    fieldless = {file for file in tables if not _has_the_fields(file, kinds[file], fields)}
-    has_prose, has_records = bool(texts - notes - cards), bool(kinds.keys() - texts - fieldless)
-    if has_prose and not has_records:
-        notes |= fieldless
-    notes |= {file for file in fieldless if _METADATA.fullmatch(file.name)}
+    has_prose = bool(texts - notes - cards)
+    tables = [file for file, kind in kinds.items() if kind not in ("text", "jsonl")]
+    named = {file for file in tables if _METADATA.fullmatch(file.name)}
+    doubtful = tables if has_prose else named
+    fieldless = {file for file in doubtful if not _has_the_fields(file, kinds[file], fields)}
+    has_records = bool(kinds.keys() - texts - fieldless)
+    notes |= fieldless & named if has_records else fieldless
     if has_records and not has_prose:
         notes |= cards
     return notes if len(notes) < len(kinds) else set()
