@@ -10,7 +10,7 @@ from megaplug.attachment.loop_checks import LoopChecks
 from megaplug.attachment.objective import TOKENS, Objective
 from megaplug.base.callback import Metrics
 from megaplug.base.causal_lm import CausalLM
-from megaplug.base.metrics import PendingMetrics
+from megaplug.base.metrics import DeviceMetrics, pending
 from megaplug.config import OptimConfig
 from megaplug.energy.own_loop import OwnLoopMonitor
 from megaplug.errors import CheckpointError
@@ -117,8 +117,8 @@ class Handle:
 
         Call it once a step on every rank, after the optimizer's. The throttler may pause here.
         """
-        _, read = self.end_step_async()
-        metrics, self._is_own_loop = read(), True
+        _, parts = self.end_step_async()
+        metrics, self._is_own_loop = pending(parts)(), True
         if self._monitor is not None:
             tokens = int(metrics[TOKENS])
             metrics |= self._monitor.end_step(self.steps_done, tokens, self.model.device)
@@ -126,25 +126,27 @@ class Handle:
 
     def end_step_async(
         self, finite_gradients: Tensor | None = None
-    ) -> tuple[Tensor, PendingMetrics]:
+    ) -> tuple[Tensor, list[DeviceMetrics]]:
         """Ends the step without waiting, and returns whether to apply it, and its metrics.
 
         If the loss or the gradients are not finite, only the schedules move on.
         """
         self._checks.on_step_end()
-        self._steps_done += 1
         is_finite, losses = self.objective.end_step()
         is_finite = is_finite if finite_gradients is None else is_finite & finite_gradients
         parts = [losses, *(technique.end_step(is_finite) for technique in self.techniques)]
         for technique in self.techniques:
             technique.set_scalars(None)
-            technique.set_steps_done(self._steps_done)
+        self.count_step()
+        if self.gates is None:
+            parts.append(DeviceMetrics({}, lambda _: _WITHOUT_GATES))
+        return is_finite, parts
 
-        def read() -> Metrics:
-            metrics = {name: value for part in parts for name, value in part().items()}
-            return metrics if self.gates is not None else metrics | _WITHOUT_GATES
-
-        return is_finite, read
+    def count_step(self) -> None:
+        """The host's part of ending a step, which is all that a replayed step still needs."""
+        for technique in self.techniques:
+            technique.count_step()
+        self.steps_done += 1
 
     def state_dict(self) -> dict[str, Any]:
         """As JSON, what a checkpoint needs beside the model's own state dict."""

@@ -20,7 +20,7 @@ from megaplug.base import distributed
 from megaplug.base.async_copy import AsyncCopy
 from megaplug.base.callback import Metrics
 from megaplug.base.causal_lm import CausalLM
-from megaplug.base.metrics import MetricSums, PendingMetrics, pending
+from megaplug.base.metrics import DeviceMetrics, MetricSums
 from megaplug.config import ChunkLossPlanConfig, LossArguments
 from megaplug.kernels.distillation import TeacherOutput, token_terms
 from megaplug.kernels.head_loss import LogitRule
@@ -122,19 +122,17 @@ class Objective:
         output = dataclasses.replace(output, loss=loss, logits=None if chunked else output.logits)
         return output.to_tuple() if as_tuple else output
 
-    def end_step(self) -> tuple[Tensor, PendingMetrics]:
+    def end_step(self) -> tuple[Tensor, DeviceMetrics]:
         """Returns whether the step had targets and a finite loss on all ranks, and its metrics."""
         sums, announced, self.step = self.sums.all_reduce(), self.step is not None, None
-        copied = pending(sums)
 
-        def read() -> Metrics:
-            values = copied()
+        def read(values: dict[str, Any]) -> Metrics:
             tokens, steps = values.pop(TOKENS), values.pop(_STEPS)
             # Without `begin_step`, the loop divides the losses in a way that is not known here.
             whole = distributed.world_size() if announced else steps or 1
             return {name: value / whole for name, value in values.items()} | {TOKENS: int(tokens)}
 
-        return sums[LOSS].isfinite() & (sums[TOKENS] > 0), read
+        return sums[LOSS].isfinite() & (sums[TOKENS] > 0), DeviceMetrics(sums, read)
 
     def _chunked(
         self,

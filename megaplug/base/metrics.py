@@ -1,6 +1,7 @@
 """Metrics, recorded by name on the device and read later, so that no step waits for them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +13,31 @@ from megaplug.base.callback import Metrics
 PendingMetrics = Callable[[], Metrics]  # calling it waits until the values have reached the host
 
 
-def pending(values: Mapping[str, Tensor]) -> PendingMetrics:
-    """Starts one copy to the host for all of these 0-dimensional tensors."""
-    names, copy = list(values), AsyncCopy(torch.stack([v.double() for v in values.values()]))
-    return lambda: dict(zip(names, copy.read().tolist(), strict=True))
+class DeviceMetrics(NamedTuple):
+    """Some of a step's metrics, while they are still tensors on the device.
+
+    `read` gets each tensor as a number or a list, and returns the metrics. It must depend on
+    nothing else that changes, since a captured step makes this once, for all of its replays.
+    """
+
+    tensors: Mapping[str, Tensor]
+    read: Callable[[dict[str, Any]], Metrics] = dict
+
+
+def pending(parts: Sequence[DeviceMetrics]) -> PendingMetrics:
+    """Starts one copy to the host for all of their tensors."""
+    tensors = [tensor for part in parts for tensor in part.tensors.values()]
+    device = tensors[0].device
+    copy = AsyncCopy(torch.cat([one.flatten().to(device, torch.float64) for one in tensors]))
+
+    def read() -> Metrics:
+        pieces, metrics = iter(copy.read().split([tensor.numel() for tensor in tensors])), {}
+        for part in parts:
+            named = part.tensors.items()
+            metrics |= part.read({name: next(pieces).view(t.shape).tolist() for name, t in named})
+        return metrics
+
+    return read
 
 
 class MetricSums:

@@ -75,6 +75,9 @@ class TrainConfig(Section):
     compile: bool | None = None
     """Runs each block through torch.compile. If null, it is on for a GPU run in FP8, or of at least
     100 steps in bf16."""
+    cuda_graph: bool | None = None
+    """Runs the whole step as a [CUDA graph](speed.md#cuda-graphs), where that is possible. If null,
+    it is on for a GPU run of at least 20 steps."""
     recompute: bool = False
     """Activation checkpointing (gradient checkpointing): keeps only each block's input, and runs
     the block again in the backward pass."""

@@ -17,6 +17,7 @@ Item = TypeVar("Item")
 
 NO_TARGET = -100
 LENGTH_STEP = 64  # few distinct lengths, so that attention kernels plan few times
+TARGET_BUCKETS = 8
 
 
 def shuffled_steps(
@@ -68,6 +69,22 @@ def sample_batch(sequences: Sequence[TokenSequence], tokens: int, device: torch.
     starts = evenly_spaced(sequences, max(1, tokens // LENGTH_STEP))
     width = min(LENGTH_STEP, max(map(len, starts)))
     return _collate([[sequence[:width]] for sequence in starts], width, device)
+
+
+def bucketed(batch: Batch) -> Batch:
+    """The same batch, with its counts of targets and of documents rounded up to one of a few.
+
+    The loss then also computes some tokens whose weight is zero. The added documents are empty.
+    """
+    rounded = dict(batch)
+    if count := batch.get("counted_labels"):
+        step = -(-batch["labels"].numel() // TARGET_BUCKETS)
+        rounded["counted_labels"] = -(-count // step) * step
+    if (bounds := batch.get("cu_seq_lens_q")) is not None:
+        missing = 2 ** (len(bounds) - 1).bit_length() - len(bounds)
+        rounded["cu_seq_lens_q"] = torch.cat([bounds, bounds[-1:].expand(missing)])
+        torch._dynamo.maybe_mark_dynamic(rounded["cu_seq_lens_q"], 0)
+    return rounded
 
 
 def without_labels(batch: Mapping[str, Any]) -> Batch:

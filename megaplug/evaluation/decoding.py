@@ -8,7 +8,6 @@ model that cannot use a static cache, or makes the host wait, runs every step ea
 import functools
 import itertools
 import logging
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, StaticLayer
 
+from megaplug.base import cuda_graphs
 from megaplug.base.causal_lm import CausalLM
 from megaplug.errors import UnsupportedModelError
 from megaplug.gateskip.gates import gates_of
@@ -61,7 +61,7 @@ def decode(
     with ExitStack() as stack:
         stack.enter_context(backends.using(model, kernel))
         if on_gpu:
-            stack.enter_context(_side_stream(model.device))
+            stack.enter_context(cuda_graphs.side_stream(model.device))
         state = _State(model, stepper, prompts, uniforms, stops, static)
         state.step()
         if static and len(state.cache.layers) != state.layers:
@@ -73,7 +73,7 @@ def decode(
         if compile and static:
             stack.enter_context(_compiled_blocks(model, state.cache))
 
-        step, check_every, waits = state.step, 1, False
+        step, check_every, is_capturable = state.step, 1, False
         for done in range(1, len(uniforms))[: EAGER_STEPS + 1 if warm_up else None]:
             if on_step is not None:
                 on_step(done)
@@ -82,11 +82,11 @@ def decode(
             if stops and done % check_every == 0 and state.ended.all():
                 break
             if on_gpu and done == EAGER_STEPS:
-                waits = _step_synchronizes(step)
+                _, is_capturable = cuda_graphs.rehearse(step)
                 continue
             if on_gpu and done == EAGER_STEPS + 1:
-                if static and not waits:
-                    step, check_every = _capture_graph(step), STOP_CHECK_STEPS
+                if static and is_capturable:
+                    step, check_every = cuda_graphs.capture(step)[1].replay, STOP_CHECK_STEPS
                 else:
                     log.info("Generating without a CUDA graph: this model's step cannot be one.")
             step()
@@ -179,41 +179,3 @@ def _compiled_blocks(model: CausalLM, cache: Any) -> Iterator[None]:
             forward = functools.partial(run, compile_forward(block.forward, inference=True), layer)
             stack.enter_context(overriding(block, "forward", forward))
         yield
-
-
-@functools.cache
-def _stream_of(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # one for all calls, since each keeps memory of its own
-
-
-@contextmanager
-def _side_stream(device: torch.device) -> Iterator[None]:
-    """Runs on a stream of our own, since the default stream cannot be captured."""
-    stream = _stream_of(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.device(device), torch.cuda.stream(stream):
-        yield
-    torch.cuda.current_stream(device).wait_stream(stream)
-
-
-def _step_synchronizes(step: Callable[[], None]) -> bool:
-    """Runs a step. One in which the host waits, as for dynamic RoPE, cannot be captured."""
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            step()
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    return any("called a synchronizing" in str(warning.message) for warning in caught)
-
-
-def _capture_graph(step: Callable[[], None]) -> Callable[[], None]:
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(capture_error_mode="thread_local")
-    try:
-        step()
-    finally:
-        graph.capture_end()
-    return graph.replay

@@ -151,19 +151,18 @@ class Gates(nn.Module):
             "next_budget": config.budget_after(done + 1),
         }
 
-    def _scalar(self, name: str) -> Tensor:
+    def scalar(self, name: str) -> Tensor:
         """The gates also run in a model that is not attached, so they cannot ask a technique."""
         if self.step_scalars is not None:
             return self.step_scalars[name]
         return self.threshold.new_full((), self.schedule()[name], dtype=torch.float64)
 
     def end_step(self, is_finite: Tensor) -> GateStatistics:
-        """Moves the budget, and sets the next threshold from this step's gates if it is finite."""
+        """Sets the threshold for the next budget from this step's gates, if it is finite."""
         stats = self._this_step or self._new_statistics()
         stats.all_reduce()
-        budget, self._this_step = self._scalar("next_budget"), None
+        budget, self._this_step = self.scalar("next_budget"), None
         self._forget_pass()
-        self.budget, self.thresholds = self.schedule()["next_budget"], {}
         stats.histogram *= is_finite.to(stats.histogram.device)
         seen = (stats.sums[0] > 0) & stats.histogram.any()
         self.threshold.copy_(stats.threshold(budget, self.threshold))
@@ -258,12 +257,12 @@ class Gates(nn.Module):
             self._pass = current
             if samples(self.config) and self.training and torch.is_grad_enabled():
                 self._price = self._price or Price(bias.device)
-                current.sample(inputs, self._scalar("noise"), self._scalar("salt"), self._price)
+                current.sample(inputs, self.scalar("noise"), self.scalar("salt"), self._price)
             elif self.config.kind == "random":
-                salt = self._scalar("salt").long() if self.training else 0
+                salt = self.scalar("salt").long() if self.training else 0
                 current.noise = logistic_noise(inputs, len(bias), salt)
             if self.config.kind == "branch" and samples(self.config):
-                bias = frozen_without_noise(bias, self._scalar("noise"))
+                bias = frozen_without_noise(bias, self.scalar("noise"))
             if self.config.kind not in READ_TOKENS:
                 weight = 0 * weight  # which gives it a gradient of zeros
         for hook, its_own in zip(self.gate_hooks, current.gate_inputs(weight, bias), strict=True):

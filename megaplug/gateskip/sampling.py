@@ -96,4 +96,4 @@ class Price:
         mine = torch.zeros_like(self.forces) if self.probes.grad is None else self.probes.grad
         forces, self.probes.grad = distributed.all_reduce_sum(mine), None
         blended = forces.lerp(self.forces, PRICE_MEMORY)
-        self.forces = torch.where(forces.isfinite().all(), blended, self.forces)
+        self.forces.copy_(torch.where(forces.isfinite().all(), blended, self.forces))

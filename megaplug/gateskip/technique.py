@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from megaplug.base.async_copy import AsyncCopy
 from megaplug.base.callback import Metrics
 from megaplug.base.causal_lm import CausalLM
-from megaplug.base.metrics import PendingMetrics, pending
+from megaplug.base.metrics import DeviceMetrics
 from megaplug.config import GateSkipConfig, OptimConfig
 from megaplug.gateskip.gates import Gates, gates_of, install_gates
 from megaplug.models.technique import ForwardResult, LossTerm, Scalars, Technique
@@ -68,23 +67,28 @@ class GateSkip(Technique):
         if (price := self.gates.price_term()) is not None:
             yield LossTerm(None, price)
 
-    def end_step(self, is_finite: Tensor) -> PendingMetrics:
+    def end_step(self, is_finite: Tensor) -> DeviceMetrics:
         gates = self.gates
-        stats, budget = gates.end_step(is_finite), gates.budget
-        threshold = gates.threshold.sigmoid().mean()  # as a gate value, 0 to 1
-        totals = pending({"gateskip/kept": stats.kept_share(), "gateskip/threshold": threshold})
-        shares = AsyncCopy(stats.kept_by_branch())
+        stats = gates.end_step(is_finite)
+        tensors = {
+            BUDGET: gates.scalar("next_budget"),
+            "gateskip/kept": stats.kept_share(),
+            "gateskip/threshold": gates.threshold.sigmoid().mean(),  # as a gate value, 0 to 1
+            "by_branch": stats.kept_by_branch(),
+        }
 
-        def read() -> Metrics:
-            metrics, by_branch = totals(), zip(gates.names, shares.read().tolist(), strict=True)
+        def read(values: dict[str, Any]) -> Metrics:
+            by_branch = zip(gates.names, values.pop("by_branch"), strict=True)
             return {
-                BUDGET: budget,
-                **metrics,
-                "gateskip/sparsity": 1 - metrics["gateskip/kept"],
+                **values,
+                "gateskip/sparsity": 1 - values["gateskip/kept"],
                 **{f"gateskip/sparsity/{name}": round(1 - share, 6) for name, share in by_branch},
             }
 
-        return read
+        return DeviceMetrics(tensors, read)
+
+    def count_step(self) -> None:
+        self.gates.budget, self.gates.thresholds = self.schedule()["next_budget"], {}
 
     def state_dict(self) -> dict[str, Any]:
         return self.gates.progress()

@@ -21,7 +21,7 @@ from megaplug.launch import signals
 from megaplug.models.fast import backends
 from megaplug.models.flops import training_flops
 from megaplug.reporting.reporter import Reporter
-from megaplug.training.acceleration import training_kernels
+from megaplug.training.acceleration import should_capture, training_kernels
 from megaplug.training.callbacks.garbage import FrozenHeap
 from megaplug.training.callbacks.profiler import Profiler
 from megaplug.training.callbacks.speed import Speed
@@ -70,6 +70,7 @@ def fit(
             checkpointer=checkpointer,
             max_bad_steps=job.train.max_bad_steps,
             failures=failures,
+            cuda_graph=should_capture(job.train.cuda_graph, job.train.steps, job.parallel, handle),
         )
     if signal():  # it came during the last save
         raise Stopped(signal())

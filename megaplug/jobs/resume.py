@@ -21,9 +21,9 @@ from megaplug.training.checkpoints.folders import Checkpoint
 _HOW_IT_RUNS = (
     *("parallel.*", "checkpoint.*", "wandb.*", "throttle.*", "data.cache_dir", "model.model_id"),
     *("train.micro_batch_size", "train.compile", "train.recompute", "train.profile_steps"),
-    *("train.max_bad_steps", "model.enable_chunk_loss", "model.chunkloss_plan.*"),
+    *("train.max_bad_steps", "train.cuda_graph", "model.enable_chunk_loss"),
     *("model.attn_implementation", "model.trust_remote_code", "data.max_*"),
-    *("report.*", "sweep.*", "callbacks.*", "data.*_field", "data.chat"),
+    *("model.chunkloss_plan.*", "report.*", "sweep.*", "callbacks.*", "data.*_field", "data.chat"),
 )
 _AFTER_TRAINING = ("eval.*", "generate.*", "export.*", "gateskip.settle_steps")
 _SAVING = ("train.save_dtype",)  # free until model/ is there

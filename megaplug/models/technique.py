@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from megaplug.base.causal_lm import CausalLM
-from megaplug.base.metrics import PendingMetrics
+from megaplug.base.metrics import DeviceMetrics
 from megaplug.config import OptimConfig
 from megaplug.kernels.distillation import TeacherOutput
 
@@ -116,12 +116,16 @@ class Technique:
     def before_update(self) -> None:
         """May change the step's gradients, before they are clipped. Only our trainer calls this."""
 
-    def end_step(self, is_finite: Tensor) -> PendingMetrics:
+    def end_step(self, is_finite: Tensor) -> DeviceMetrics:
         """Updates what gradients do not, if the step `is_finite`, and returns its metrics.
 
-        Every rank calls it. It must not wait for the device.
+        Every rank calls it. Like all of a step, it may be captured once and then replayed. So it
+        must not wait for the device, and it changes only tensors, in place.
         """
-        return dict
+        return DeviceMetrics({})
+
+    def count_step(self) -> None:
+        """Moves any state on the host past a step. It is called for a replayed step too."""
 
     def after_update(self) -> None:
         """Follows the optimizer's step. Only our trainer calls this."""

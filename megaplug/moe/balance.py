@@ -15,9 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from megaplug.base.async_copy import AsyncCopy
 from megaplug.base.causal_lm import CausalLM
-from megaplug.base.metrics import PendingMetrics
+from megaplug.base.metrics import DeviceMetrics
 from megaplug.config import LossArguments
 from megaplug.errors import TrainingError, UnsupportedModelError
 from megaplug.models.experts.routers import Router, add_selection_biases, find_routers
@@ -43,7 +42,7 @@ class LoadBalancing(Technique):
         self.loss_names = (AUX_LOSS,) if self._coefficient else ()
         self.changes_loss, self.needs_end_step = bool(self._coefficient), bool(self._bias_rate)
         self.counter: LoadCounter | None = None
-        self._last_step: AsyncCopy | None = None
+        self._last_step: Loads = {}
 
     @property
     def applies(self) -> bool:
@@ -51,9 +50,7 @@ class LoadBalancing(Technique):
 
     @property
     def last_step(self) -> Loads:
-        if self.counter is None or self._last_step is None:
-            return {}
-        return self.counter.by_router(self._last_step.read())
+        return {name: loads.cpu() for name, loads in self._last_step.items()}
 
     def install(self) -> None:
         if self._bias_rate:
@@ -83,15 +80,14 @@ class LoadBalancing(Technique):
         if self._coefficient and result.has_tokens():  # transformers' is NaN for padding alone
             yield LossTerm(AUX_LOSS, self._aux_loss(result.output), self._coefficient, False)
 
-    def end_step(self, is_finite: Tensor) -> PendingMetrics:
+    def end_step(self, is_finite: Tensor) -> DeviceMetrics:
         if (counter := self.counter) is None:
-            return dict
-        totals = counter.end_step()
-        self._last_step = copy = AsyncCopy(totals)
+            return DeviceMetrics({})
+        self._last_step = counter.by_router(counter.end_step())
         if self._bias_rate:
-            for router, loads in zip(self.routers, counter.by_router(totals).values(), strict=True):
+            for router, loads in zip(self.routers, self._last_step.values(), strict=True):
                 self._move_bias(router, loads, is_finite)
-        return lambda: load_metrics(counter.by_router(copy.read()))
+        return DeviceMetrics(self._last_step, load_metrics)
 
     @torch.no_grad()
     def _move_bias(self, router: Router, loads: Tensor, is_finite: Tensor) -> None:
@@ -120,9 +116,6 @@ class LoadBalancing(Technique):
                 "Pass gradient_checkpointing_kwargs={'use_reentrant': False}."
             )
         return loss.float()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_last_step": None}  # a CUDA event cannot be copied
 
 
 def _aux_loss_coefficient(model: CausalLM, routers: list[Router], loss: LossArguments) -> float:

@@ -1,4 +1,4 @@
-"""Which of the ways to a faster step a job gets: torch.compile, FP8 and our attention kernels."""
+"""Which ways to a faster step a job gets: torch.compile, CUDA graphs, FP8 and our kernels."""
 
 import logging
 from collections.abc import Iterator
@@ -7,8 +7,9 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from megaplug.attachment.handle import Handle
+from megaplug.base import distributed
 from megaplug.base.causal_lm import CausalLM
-from megaplug.config import LossArguments, TrainConfig
+from megaplug.config import LossArguments, ParallelConfig, TrainConfig
 from megaplug.data.batches import packed_micro_batches, without_labels
 from megaplug.errors import ConfigError, UnsupportedModelError
 from megaplug.kernels.support import is_supported
@@ -20,7 +21,7 @@ from megaplug.training.fp8 import convert_to_fp8
 
 log = logging.getLogger(__name__)
 
-WORTH_COMPILING_STEPS = 100
+WORTH_COMPILING_STEPS, WORTH_CAPTURING_STEPS = 100, 20
 FP8_CAPABILITY = (8, 9)
 
 
@@ -29,6 +30,25 @@ def should_compile(config: TrainConfig, device: torch.device, dtype: torch.dtype
         return config.compile
     long_enough = config.steps >= WORTH_COMPILING_STEPS or config.precision == "fp8"
     return is_supported(device) and dtype == torch.bfloat16 and long_enough
+
+
+def should_capture(
+    wanted: bool | None, steps: int, parallel: ParallelConfig, handle: Handle
+) -> bool:
+    """`wanted` is `train.cuda_graph`. Where a wanted graph is impossible, this logs why."""
+    device, models = handle.model.device, (handle.model, *handle.frozen_models)
+    if not (device.type == "cuda" and steps >= WORTH_CAPTURING_STEPS if wanted is None else wanted):
+        return False
+    obstacles = {
+        "it needs an NVIDIA GPU from Ampere on": not is_supported(device),
+        "it is captured on one rank only": distributed.world_size() > 1,
+        "parallel.cpu_offload updates the weights on the host": parallel.cpu_offload,
+        "a model's own code may keep state that a graph would freeze": wanted is None
+        and any(model.is_remote_code() for model in models),
+    }
+    if reason := next((reason for reason, applies in obstacles.items() if applies), None):
+        log.info("The step does not run as a CUDA graph: %s.", reason)
+    return reason is None
 
 
 def check_precision(precision: str, device: torch.device) -> None:

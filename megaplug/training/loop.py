@@ -20,18 +20,18 @@ import torch
 
 from megaplug.attachment.handle import Handle
 from megaplug.base import distributed
-from megaplug.base.async_copy import AsyncCopy
 from megaplug.base.callback import Callback, Metrics, Step
 from megaplug.base.causal_lm import CausalLM
-from megaplug.base.metrics import PendingMetrics
+from megaplug.base.metrics import PendingMetrics, pending
 from megaplug.config import OptimConfig
 from megaplug.data.batches import Batch
 from megaplug.errors import NotFiniteError
+from megaplug.training.captured_step import CapturedStep
 from megaplug.training.checkpoints.checkpointer import Checkpointer
 from megaplug.training.checkpoints.state import TrainingState
 from megaplug.training.failures import Failures
 from megaplug.training.optimizer import build_optimizer, lr_multiplier
-from megaplug.training.step import LR_MULTIPLIER, scalars_on, train_step
+from megaplug.training.step import GRADIENT_NORM, LR_MULTIPLIER, scalars_on, train_step
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,6 @@ class _QueuedStep:
     number: int
     lr: float
     metrics: PendingMetrics
-    norm: AsyncCopy
     began: _Timestamp
     ended: _Timestamp
 
@@ -73,6 +72,7 @@ def train(
     checkpointer: Checkpointer | None = None,
     max_bad_steps: int = 1,
     failures: Failures | None = None,
+    cuda_graph: bool = False,
 ) -> Metrics:
     """Trains a model, from a checkpoint if there is one, and returns the summary.
 
@@ -105,7 +105,7 @@ def train(
                 _require_health(state, max_bad_steps)
                 last = done.ended
 
-        for queued in _queue_steps(state, batches, steps, config, failures):
+        for queued in _queue_steps(state, batches, steps, config, failures, cuda_graph):
             waiting.append(queued)
             saves = checkpointer is not None and checkpointer.is_due(queued.number, steps)
             needs_model = any(callback.uses_model_after(queued.number) for callback in callbacks)
@@ -153,15 +153,17 @@ def _queue_steps(
     steps: int,
     config: OptimConfig,
     failures: Failures,
+    cuda_graph: bool,
 ) -> Iterator[_QueuedStep]:
     """Starts one step after another. It ends early if a lone rank fails before an update."""
     handle, device = state.handle, state.model.device
+    take_step = CapturedStep(handle) if cuda_graph else train_step
     for number in range(state.progress.step + 1, steps + 1):
         began, multiplier = _Timestamp(device), lr_multiplier(config, number, steps)
         scalars = scalars_on(device, {LR_MULTIPLIER: multiplier, **handle.schedule()})
         random_states, steps_done = state.random_states(), handle.steps_done
         try:
-            step = train_step(handle, state.optimizer, next(batches), scalars, config.max_grad_norm)
+            step = take_step(handle, state.optimizer, next(batches), scalars, config.max_grad_norm)
         except Exception as error:
             # Other ranks are inside this step's collectives, and half an update cannot be saved.
             if distributed.world_size() > 1 or handle.steps_done != steps_done:
@@ -173,10 +175,7 @@ def _queue_steps(
         for callback in state.callbacks:
             with failures.deferring():
                 callback.on_step_queued(number)
-        norm = AsyncCopy(step.gradient_norm)
-        yield _QueuedStep(
-            number, config.lr * multiplier, step.metrics, norm, began, _Timestamp(device)
-        )
+        yield _QueuedStep(number, config.lr * multiplier, pending(step), began, _Timestamp(device))
 
 
 def _finish(
@@ -184,8 +183,7 @@ def _finish(
 ) -> Metrics:
     """Reads a step's metrics, counts it, and tells the callbacks."""
     metrics = {"step": queued.number, "train/lr": queued.lr, **queued.metrics()}
-    loss, norm, progress = metrics["train/loss"], float(queued.norm.read()), state.progress
-    metrics["train/grad_norm"] = norm
+    loss, norm, progress = metrics["train/loss"], metrics[GRADIENT_NORM], state.progress
     if math.isfinite(loss + norm):
         progress.last_loss, progress.bad_in_a_row = loss, 0
     else:

@@ -5,24 +5,17 @@ that tensor. Clipping and skipping are decided on the device, so nothing in a st
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from megaplug.attachment.handle import Handle
 from megaplug.base.async_copy import to_device
-from megaplug.base.metrics import PendingMetrics
+from megaplug.base.metrics import DeviceMetrics
 from megaplug.data.batches import Batch
 from megaplug.models.technique import Scalars
 from megaplug.training.optimizer import gradient_norm, update
 
-LR_MULTIPLIER = "lr_multiplier"
-
-
-class StepOutput(NamedTuple):
-    metrics: PendingMetrics
-    gradient_norm: Tensor
+LR_MULTIPLIER, GRADIENT_NORM = "lr_multiplier", "train/grad_norm"
 
 
 def scalars_on(device: torch.device, values: Mapping[str, float]) -> Scalars:
@@ -37,7 +30,7 @@ def train_step(
     micro_batches: Sequence[Batch],
     scalars: Scalars,
     max_grad_norm: float | None,
-) -> StepOutput:
+) -> list[DeviceMetrics]:
     handle.begin_step(micro_batches, scalars)
     for batch in micro_batches:
         handle.model(**batch, use_cache=False).loss.backward()
@@ -48,4 +41,4 @@ def train_step(
     update(optimizer, scalars[LR_MULTIPLIER], norm, max_grad_norm, skip=~is_finite)
     for technique in handle.techniques:
         technique.after_update()
-    return StepOutput(metrics, norm)
+    return [*metrics, DeviceMetrics({GRADIENT_NORM: norm})]

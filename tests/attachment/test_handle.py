@@ -6,6 +6,7 @@ from torch import nn
 
 from megaplug import GateSkipConfig, LossArguments, attach, load, save
 from megaplug.attachment.attach import attach_techniques
+from megaplug.base.metrics import DeviceMetrics
 from megaplug.config import OptimConfig
 from megaplug.errors import CheckpointError
 from megaplug.gateskip.technique import GateSkip
@@ -54,8 +55,10 @@ class Pull(Technique):
         )
 
     def end_step(self, is_finite):
+        return DeviceMetrics({"pull/steps": self.scalar("target", is_finite.device)})
+
+    def count_step(self):
         self.steps += 1
-        return lambda steps=self.steps: {"pull/steps": steps}
 
     def state_dict(self):
         return {"steps": self.steps}

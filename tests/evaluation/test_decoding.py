@@ -3,6 +3,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from megaplug import GateSkipConfig, attach
+from megaplug.base import cuda_graphs
 from megaplug.config import GenerateConfig
 from megaplug.evaluation import decoding
 from megaplug.evaluation.generation import continue_tokens
@@ -27,8 +28,8 @@ MODELS = {
 
 @pytest.fixture
 def graphs(monkeypatch):
-    made, graphed = [], decoding._capture_graph
-    monkeypatch.setattr(decoding, "_capture_graph", lambda step: made.append(step) or graphed(step))
+    made, graphed = [], cuda_graphs.capture
+    monkeypatch.setattr(cuda_graphs, "capture", lambda step: made.append(step) or graphed(step))
     return made
 
 

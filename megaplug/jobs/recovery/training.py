@@ -30,7 +30,7 @@ from megaplug.models.freezing import freeze
 from megaplug.models.io.meta_model import MetaModel
 from megaplug.models.technique import Technique
 from megaplug.reporting.console import ProgressBar
-from megaplug.training.acceleration import accelerate, training_kernels
+from megaplug.training.acceleration import accelerate, should_capture, training_kernels
 from megaplug.training.callbacks.garbage import FrozenHeap
 from megaplug.training.checkpoints import folders
 from megaplug.training.checkpoints.checkpointer import Checkpointer
@@ -146,6 +146,7 @@ def fit(
                 report=progress.update if distributed.rank() == 0 else None,
                 checkpointer=saver,
                 max_bad_steps=job.train.max_bad_steps,
+                cuda_graph=should_capture(job.train.cuda_graph, steps, job.parallel, handle),
             )
         except NotFiniteError:
             raise ExportError(

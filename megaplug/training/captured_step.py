@@ -1,0 +1,141 @@
+"""Runs the training step as a CUDA graph.
+
+A small model's step is thousands of short kernels, and launching them takes the host several times
+as long as the GPU needs to run them. A graph launches them all at once: the teacher, every
+micro-batch's forward and backward pass, and the update.
+
+A graph fixes shapes and addresses. So each shape of step gets a graph with inputs of its own, into
+which later batches and scalars are copied. The first step of a shape runs as usual and compiles
+what it needs, the second is a rehearsal, and the third is captured. A rare shape never is.
+"""
+
+import functools
+import logging
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from megaplug.attachment.handle import Handle
+from megaplug.base import cuda_graphs
+from megaplug.base.metrics import DeviceMetrics
+from megaplug.data.batches import Batch, bucketed
+from megaplug.errors import TrainingError
+from megaplug.models.technique import Scalars
+from megaplug.training.step import train_step
+
+log = logging.getLogger(__name__)
+
+StepOutput = list[DeviceMetrics]
+
+MOST_GRAPHS = 16
+MEMORY_MARGIN = 1.25  # for the gaps between a step's tensors
+
+
+@dataclass
+class _Shape:
+    """What a shape of step has so far."""
+
+    inputs: tuple[Sequence[Batch], Scalars] | None = None
+    graph: tuple[StepOutput, torch.cuda.CUDAGraph] | None = None
+
+
+class CapturedStep:
+    """Stands in for `train_step`, for one model and optimizer. The next call spoils its output."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._device, self._pool = handle.model.device, torch.cuda.graph_pool_handle()
+        self._units = [one for one in handle.model.modules() if isinstance(one, FSDPModule)]
+        self._shapes: dict[Hashable, _Shape] = {}
+        self._graphs, self._is_possible = 0, True
+
+    def __call__(
+        self,
+        handle: Handle,
+        optimizer: torch.optim.Optimizer,
+        micro_batches: Sequence[Batch],
+        scalars: Scalars,
+        max_grad_norm: float | None,
+    ) -> StepOutput:
+        if not self._is_possible:
+            return train_step(handle, optimizer, micro_batches, scalars, max_grad_norm)
+
+        def step(inputs: Any) -> StepOutput:
+            return train_step(handle, optimizer, *inputs, max_grad_norm)
+
+        # A validation leaves the weights gathered. FSDP would then skip its gather in a capture,
+        # and after a replay it would take the old copy for the present weights.
+        for unit in self._units:
+            unit.reshard()
+        inputs = [bucketed(batch) for batch in micro_batches], scalars
+        # Plain steps go on the graph's stream too, since autograd remembers a weight's stream.
+        with cuda_graphs.side_stream(self._device):
+            if (shape := self._shape_to_capture(inputs[0])) is None:
+                return step(inputs)
+            if shape.inputs is None:
+                shape.inputs = tree_map_only(Tensor, torch.clone, inputs)
+                return self._rehearse(functools.partial(step, shape.inputs), len(micro_batches))
+            torch._foreach_copy_(_tensors_in(shape.inputs), _tensors_in(inputs))
+            if shape.graph is None:
+                shape.graph = self._capture(functools.partial(step, shape.inputs))
+            else:
+                handle.count_step()
+            output, graph = shape.graph
+            graph.replay()
+            return output
+
+    def _shape_to_capture(self, micro_batches: Sequence[Batch]) -> _Shape | None:
+        if not all(batch.get("counted_labels") for batch in micro_batches):
+            return None  # the host looks into such a batch
+        key = tuple(getattr(value, "shape", value) for value in tree_leaves(micro_batches))
+        if (shape := self._shapes.get(key)) is None:
+            self._shapes[key] = _Shape()
+        return shape if shape and (shape.graph or self._graphs < MOST_GRAPHS) else None
+
+    def _rehearse(self, step: Any, micro_batches: int) -> StepOutput:
+        output: StepOutput
+        output, is_capturable = cuda_graphs.rehearse(step)
+        if not is_capturable:
+            self._give_up("the host takes part in this model's step")
+        elif not self._has_memory(micro_batches):
+            self._give_up("it needs memory of its own, and the GPU has too little left")
+        return output
+
+    def _has_memory(self, micro_batches: int) -> bool:
+        """The graphs keep a step's memory to themselves, and plain steps need as much again.
+
+        A graph also cannot reuse one micro-batch's gradients for the next one's.
+        """
+        device = self._device
+        held, peak = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
+        room = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held
+        gradients = sum(w.nbytes for w in self._units[0].parameters() if w.requires_grad)
+        return MEMORY_MARGIN * (2 * (peak - held) + (micro_batches - 1) * gradients) <= room
+
+    def _capture(self, step: Any) -> tuple[StepOutput, torch.cuda.CUDAGraph]:
+        if not self._graphs:
+            log.info("The step runs as a CUDA graph from now on.")
+        self._graphs += 1
+        torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()
+        try:
+            return cuda_graphs.capture(step, self._pool)
+        except RuntimeError as error:
+            raise TrainingError(
+                f"The step could not be captured. Set train.cuda_graph=false. The cause: {error}"
+            ) from error
+
+    def _give_up(self, reason: str) -> None:
+        log.info("The step does not run as a CUDA graph: %s.", reason)
+        self._is_possible = False
+        torch.cuda.synchronize(self._device)
+        self._shapes.clear()
+        torch.cuda.empty_cache()  # what the side stream has cached is of no use to the default one
+
+
+def _tensors_in(inputs: Any) -> list[Tensor]:
+    return [value for value in tree_leaves(inputs) if isinstance(value, Tensor)]

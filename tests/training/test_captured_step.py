@@ -1,0 +1,169 @@
+"""A CUDA graph changes a step's speed, and nothing else."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
+from megaplug.base.callback import Callback
+from megaplug.config import CheckpointConfig, LoraConfig, OptimConfig, ParallelConfig
+from megaplug.data.batches import bucketed, micro_batches, packed_micro_batches
+from megaplug.data.packing import Packs
+from megaplug.models.lora import add_adapters
+from megaplug.training.acceleration import should_capture, training_kernels
+from megaplug.training.blocks import prepare_blocks
+from megaplug.training.checkpoints.checkpointer import Checkpointer
+from megaplug.training.checkpoints.folders import Checkpoint
+from megaplug.training.loop import train
+from megaplug.training.sharding import shard
+from tests import tiny
+from tests.data.sequences import in_memory
+from tests.training.test_speed import MODELS, SAMPLED
+
+STEPS, SEQ_LEN = 14, 128
+DESCRIBED = {"rows_done": 0, "config": {}, "data": {}, "figures": {}}
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Counts them, in a process group on the GPU."""
+    count, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: count.append(1) or replay(g))
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    yield count
+    dist.destroy_process_group()
+
+
+def batches(step, packed, device):
+    """Micro-batches in two shapes by turns, with other lengths in every step."""
+    random = np.random.default_rng(step)
+    lengths = random.integers(60, 63, 4 if step % 2 else 8) * (2 if step % 2 else 1)
+    rows = [random.integers(1, tiny.VOCAB, length, np.int32) for length in lengths]
+    if packed:
+        packs = Packs(in_memory(rows), SEQ_LEN)
+        return packed_micro_batches(packs, 4 if step % 2 else 2, SEQ_LEN, device)
+    rows[0] = rows[-1] = np.resize(rows[0], 128 if step % 2 else 64)
+    return micro_batches(rows, len(rows) // 2, device)
+
+
+class Scoring(Callback):
+    """Runs the model between steps, as a validation does."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def uses_model_after(self, step):
+        return step % 4 == 0
+
+    def on_step_end(self, step):
+        if not self.uses_model_after(step.number):
+            return {}
+        with torch.no_grad():
+            return {"score": float(self.model(**batches(0, False, self.model.device)[0]).loss)}
+
+
+def run(build, loss, cuda_graph, packed=False, lora=False, folder=None, start=None, **blocks):
+    torch.manual_seed(0)
+    model, device, loss = build(), torch.device("cuda", 0), dict(loss)
+    loss.pop("gates", None)
+    gates = GateSkipConfig(budget_warmup_steps=7, noise_steps=5, **SAMPLED)
+    loss = LossArguments("per_token_loss", **loss)
+    handle = attach(model, gateskip=gates, chunk_loss=ChunkLossPlanConfig(chunk_size=96), loss=loss)
+    if lora:
+        add_adapters(model, LoraConfig(dropout=0.1))
+        handle.gates.requires_grad_(True)
+    blocks = {"compile": False, "recompute": False} | blocks
+    for technique in handle.techniques:
+        technique.prepare(device, torch.bfloat16, blocks["compile"])
+    prepare_blocks(handle, **blocks)
+    shard(model.train(), handle.techniques, device, torch.bfloat16)
+    config, logged = CheckpointConfig(every=5, keep=None), []
+    saver = folder and Checkpointer(
+        folder, config, lambda _: (dict(DESCRIBED), {}), lambda: 0, start, ParallelConfig()
+    )
+    numbers = itertools.count(start.step if start else 0)
+    with training_kernels(handle, packed):
+        train(
+            *(handle, ([*map(bucketed, batches(n, packed, device))] for n in numbers), STEPS),
+            OptimConfig(lr=1e-3, weight_decay=0.1, warmup_steps=6, schedule="linear"),
+            callbacks=[] if packed else [Scoring(model)],
+            report=logged.append,
+            checkpointer=saver,
+            cuda_graph=cuda_graph,
+        )
+    keys = ("train/loss", "train/kl", "train/grad_norm", "train/tokens", "router/imbalance")
+    keys += ("gateskip/budget", "gateskip/kept", "gateskip/threshold", "score")
+    return np.array([[step.get(key, 0) for key in keys] for step in logged])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("llama", {}),
+        ("llama", {"compile": True}),
+        ("llama", {"packed": True}),
+        ("llama", {"lora": True}),
+        ("llama", {"lora": True, "recompute": True}),
+        ("qwen3_moe", {}),
+        ("mova", {"compile": True, "packed": True}),
+    ],
+    ids=str,
+)
+def test_captured_steps_are_the_plain_ones_while_every_schedule_moves(replays, kind, keys):
+    plain, captured = (run(*MODELS[kind], cuda_graph, **keys) for cuda_graph in (False, True))
+    assert len(replays) == STEPS - 4  # each of the two shapes has a plain step and a rehearsal
+    assert captured == pytest.approx(plain, rel=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_captured_run_resumes(replays, tmp_path):
+    whole = run(*MODELS["llama"], True, lora=True, folder=tmp_path / "a")
+    start = Checkpoint.at(tmp_path / "a/step-5")
+    resumed = run(*MODELS["llama"], True, lora=True, folder=tmp_path / "b", start=start)
+    assert len(replays) == (STEPS - 4) + (STEPS - 5 - 4)
+    assert resumed == pytest.approx(whole[5:], rel=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_step_in_which_the_host_waits_stays_plain(replays, caplog):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    build = functools.partial(tiny.model, rope_parameters=rope)
+    assert run(build, {}, True) == pytest.approx(run(build, {}, False), rel=1e-4)
+    assert not replays
+    assert caplog.text.count("not run as a CUDA graph: the host takes part") == 1
+
+
+@pytest.mark.gpu
+def test_a_step_that_fills_the_gpu_stays_plain(replays, caplog, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 2**40)
+    assert np.isfinite(run(*MODELS["llama"], True)).all()
+    assert not replays
+    assert caplog.text.count("the GPU has too little left") == 1
+
+
+def test_a_cpu_has_no_graph_and_says_so_only_if_asked_for_one(caplog):
+    handle = attach(tiny.model())
+    assert not should_capture(None, 1000, ParallelConfig(), handle)
+    assert "CUDA graph" not in caplog.text
+    assert not should_capture(True, 1000, ParallelConfig(), handle)
+    assert "does not run as a CUDA graph: it needs an NVIDIA GPU" in caplog.text
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+def test_a_bucketed_batch_has_the_same_loss_and_gradients(packed):
+    def outcome(change):
+        handle = attach(tiny.model(), chunk_loss=ChunkLossPlanConfig(chunk_size=96))
+        with training_kernels(handle, packed):
+            loss = handle.model(**change(batch), use_cache=False).loss
+        loss.backward()
+        return loss, tiny.gradients(handle.model)
+
+    batch = batches(0, packed, torch.device("cpu"))[0]
+    assert bucketed(batch)["counted_labels"] == 256 > batch["counted_labels"]
+    assert not packed or len(bucketed(batch)["cu_seq_lens_q"]) == 8 > len(batch["cu_seq_lens_q"])
+    torch.testing.assert_close(outcome(bucketed), outcome(dict))
