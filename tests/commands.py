@@ -68,7 +68,8 @@ def compose(*overrides, experiment="gateskip"):
 
 def environment_at(home):
     home.mkdir(exist_ok=True)
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("WANDB_", "NETRC"))}
+    left_out = ("WANDB_", "NETRC", "TRITON_CACHE_DIR")  # torch.compile sets the last as it runs
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(left_out)}
     return environment | {
         "HOME": str(home),
         "HF_HUB_OFFLINE": "1",
