@@ -28,6 +28,7 @@ from megaplug.quantization.search import search_scales
 
 # A position's rate is a share of its grid's span, so it suits weights of any size.
 POSITION_LR, STRETCH_LR = 1.5e-4, 1e-3
+COARSE_LR_FACTOR = 4  # below 4 bits, the weights have further to go
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,9 @@ class Rounding(Technique):
         trained = self._trained()
         groups = [{"params": [one.stretches for one in trained], "lr": STRETCH_LR}]
         for grid in dict.fromkeys(one.grid for one in trained if self._moves_weights):
-            span = grid.levels[-1] - grid.levels[0]
+            rate = POSITION_LR * (COARSE_LR_FACTOR if grid.bits < 4 else 1)
             positions = [one.positions for one in trained if one.grid == grid]
-            groups.append({"params": positions, "lr": POSITION_LR * span})
+            groups.append({"params": positions, "lr": rate * (grid.levels[-1] - grid.levels[0])})
         # The gradient of a position is that of its weight times a small step, hence the small eps.
         rest = {"weight_decay": 0.0, "eps": 1e-14}
         return [
