@@ -3,7 +3,7 @@
 defaults:
   - override /model: smollm2_135m
   - override /gateskip: sampled
-  - override /optim: sampled
+  - override /optim: gentle
 
 data:
   train: sotu

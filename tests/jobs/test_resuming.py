@@ -337,7 +337,7 @@ def test_no_failure_beside_the_training_costs_the_weights(job, whole, halfway):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        (["optim.lr=0.5", "train.seed=1"], r"optim.lr \(was 0.00025, is 0.5\), train.seed \(was 0"),
+        (["optim.lr=0.5", "train.seed=1"], r"optim.lr \(was 0.0001, is 0.5\), train.seed \(was 0"),
         (["data.held_out_share=0.3"], "no longer gives the tokens"),
         (["checkpoint.resume=RUN/checkpoints/step-4"], "holds an earlier run's"),
         (["checkpoint.resume=nowhere"], "holds no checkpoint"),
