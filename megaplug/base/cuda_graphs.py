@@ -1,11 +1,14 @@
 """What decoding and training share in turning a step into a CUDA graph."""
 
 import functools
+import pickle
+import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 Result = TypeVar("Result")
@@ -34,7 +37,7 @@ def rehearse(step: Callable[[], Result]) -> tuple[Result, bool]:
     It cannot if the host waits for the device in it, as for dynamic RoPE, or draws random numbers,
     as for LayerDrop: a graph would repeat the host's one decision for ever.
     """
-    mode, random_state = torch.cuda.get_sync_debug_mode(), torch.get_rng_state()
+    mode, random_state = torch.cuda.get_sync_debug_mode(), _host_random_state()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -43,7 +46,11 @@ def rehearse(step: Callable[[], Result]) -> tuple[Result, bool]:
         finally:
             torch.cuda.set_sync_debug_mode(mode)
     waits = any("called a synchronizing" in str(warning.message) for warning in caught)
-    return result, not waits and torch.equal(random_state, torch.get_rng_state())
+    return result, not waits and random_state == _host_random_state()
+
+
+def _host_random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()))
 
 
 def capture(step: Callable[[], Result], pool: Any = None) -> tuple[Result, torch.cuda.CUDAGraph]:

@@ -31,7 +31,8 @@ def pending(parts: Sequence[DeviceMetrics]) -> PendingMetrics:
     copy = AsyncCopy(torch.cat([one.flatten().to(device, torch.float64) for one in tensors]))
 
     def read() -> Metrics:
-        pieces, metrics = iter(copy.read().split([tensor.numel() for tensor in tensors])), {}
+        pieces = iter(copy.read().split([tensor.numel() for tensor in tensors]))
+        metrics: Metrics = {}
         for part in parts:
             named = part.tensors.items()
             metrics |= part.read({name: next(pieces).view(t.shape).tolist() for name, t in named})

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -44,11 +45,15 @@ def should_capture(
         "it is captured on one rank only": distributed.world_size() > 1,
         "parallel.cpu_offload updates the weights on the host": parallel.cpu_offload,
         "a model's own code may keep state that a graph would freeze": wanted is None
-        and any(model.is_remote_code() for model in models),
+        and any(map(_has_own_code, models)),
     }
     if reason := next((reason for reason, applies in obstacles.items() if applies), None):
         log.info("The step does not run as a CUDA graph: %s.", reason)
     return reason is None
+
+
+def _has_own_code(model: Any) -> bool:
+    return bool(model.is_remote_code()) or model.config._attn_implementation == "native-sparse"
 
 
 def check_precision(precision: str, device: torch.device) -> None:

@@ -11,9 +11,8 @@ what it needs, the second is a rehearsal, and the third is captured. A rare shap
 
 import functools
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +29,7 @@ from megaplug.training.step import train_step
 
 log = logging.getLogger(__name__)
 
+StepInputs = tuple[Sequence[Batch], Scalars]
 StepOutput = list[DeviceMetrics]
 
 MOST_GRAPHS = 16
@@ -40,7 +40,7 @@ MEMORY_MARGIN = 1.25  # for the gaps between a step's tensors
 class _Shape:
     """What a shape of step has so far."""
 
-    inputs: tuple[Sequence[Batch], Scalars] | None = None
+    inputs: StepInputs | None = None
     graph: tuple[StepOutput, torch.cuda.CUDAGraph] | None = None
 
 
@@ -64,7 +64,7 @@ class CapturedStep:
         if not self._is_possible:
             return train_step(handle, optimizer, micro_batches, scalars, max_grad_norm)
 
-        def step(inputs: Any) -> StepOutput:
+        def step(inputs: StepInputs) -> StepOutput:
             return train_step(handle, optimizer, *inputs, max_grad_norm)
 
         # A validation leaves the weights gathered. FSDP would then skip its gather in a capture,
@@ -81,7 +81,7 @@ class CapturedStep:
                 return self._rehearse(functools.partial(step, shape.inputs), len(micro_batches))
             torch._foreach_copy_(_tensors_in(shape.inputs), _tensors_in(inputs))
             if shape.graph is None:
-                shape.graph = self._capture(functools.partial(step, shape.inputs))
+                shape.graph = self._capture(functools.partial(step, shape.inputs), handle)
             else:
                 handle.count_step()
             output, graph = shape.graph
@@ -96,8 +96,7 @@ class CapturedStep:
             self._shapes[key] = _Shape()
         return shape if shape and (shape.graph or self._graphs < MOST_GRAPHS) else None
 
-    def _rehearse(self, step: Any, micro_batches: int) -> StepOutput:
-        output: StepOutput
+    def _rehearse(self, step: Callable[[], StepOutput], micro_batches: int) -> StepOutput:
         output, is_capturable = cuda_graphs.rehearse(step)
         if not is_capturable:
             self._give_up("the host takes part in this model's step")
@@ -116,17 +115,22 @@ class CapturedStep:
         gradients = sum(w.nbytes for w in self._units[0].parameters() if w.requires_grad)
         return MEMORY_MARGIN * (2 * (peak - held) + (micro_batches - 1) * gradients) <= room
 
-    def _capture(self, step: Any) -> tuple[StepOutput, torch.cuda.CUDAGraph]:
+    def _capture(
+        self, step: Callable[[], StepOutput], handle: Handle
+    ) -> tuple[StepOutput, torch.cuda.CUDAGraph]:
         if not self._graphs:
             log.info("The step runs as a CUDA graph from now on.")
         self._graphs += 1
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()
+        progress = handle.state_dict()
         try:
             return cuda_graphs.capture(step, self._pool)
         except RuntimeError as error:
+            handle.load_state_dict(progress)  # no kernel has run, so the run can still be saved
+            cause = error.__context__ or error  # ending a broken capture raises again
             raise TrainingError(
-                f"The step could not be captured. Set train.cuda_graph=false. The cause: {error}"
+                f"The step could not be captured. Set train.cuda_graph=false. The cause: {cause}"
             ) from error
 
     def _give_up(self, reason: str) -> None:
@@ -137,5 +141,5 @@ class CapturedStep:
         torch.cuda.empty_cache()  # what the side stream has cached is of no use to the default one
 
 
-def _tensors_in(inputs: Any) -> list[Tensor]:
+def _tensors_in(inputs: StepInputs) -> list[Tensor]:
     return [value for value in tree_leaves(inputs) if isinstance(value, Tensor)]

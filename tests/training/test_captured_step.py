@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -9,13 +10,16 @@ import torch
 import torch.distributed as dist
 
 from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
+from megaplug.base import cuda_graphs
 from megaplug.base.callback import Callback
 from megaplug.config import CheckpointConfig, LoraConfig, OptimConfig, ParallelConfig
 from megaplug.data.batches import bucketed, micro_batches, packed_micro_batches
 from megaplug.data.packing import Packs
+from megaplug.errors import TrainingError
 from megaplug.models.lora import add_adapters
 from megaplug.training.acceleration import should_capture, training_kernels
 from megaplug.training.blocks import prepare_blocks
+from megaplug.training.captured_step import CapturedStep
 from megaplug.training.checkpoints.checkpointer import Checkpointer
 from megaplug.training.checkpoints.folders import Checkpoint
 from megaplug.training.loop import train
@@ -40,9 +44,9 @@ def replays(monkeypatch):
 
 def batches(step, packed, device):
     """Micro-batches in two shapes by turns, with other lengths in every step."""
-    random = np.random.default_rng(step)
-    lengths = random.integers(60, 63, 4 if step % 2 else 8) * (2 if step % 2 else 1)
-    rows = [random.integers(1, tiny.VOCAB, length, np.int32) for length in lengths]
+    rng = np.random.default_rng(step)
+    lengths = rng.integers(60, 63, 4 if step % 2 else 8) * (2 if step % 2 else 1)
+    rows = [rng.integers(1, tiny.VOCAB, length, np.int32) for length in lengths]
     if packed:
         packs = Packs(in_memory(rows), SEQ_LEN)
         return packed_micro_batches(packs, 4 if step % 2 else 2, SEQ_LEN, device)
@@ -144,6 +148,34 @@ def test_a_step_that_fills_the_gpu_stays_plain(replays, caplog, monkeypatch):
     assert np.isfinite(run(*MODELS["llama"], True)).all()
     assert not replays
     assert caplog.text.count("the GPU has too little left") == 1
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1), None])
+def test_a_step_that_draws_on_the_host_cannot_be_captured(monkeypatch, draw):
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
+    handle = attach(tiny.model().train(), gateskip=GateSkipConfig(**SAMPLED))
+
+    def step():
+        handle.model(**batches(0, False, torch.device("cpu"))[0]).loss.backward()
+        return draw and draw()
+
+    assert cuda_graphs.rehearse(step)[1] == (draw is None)
+
+
+def test_a_failed_capture_leaves_the_run_at_its_last_step(monkeypatch):
+    def fail(step, pool):
+        step()
+        raise RuntimeError("unjoined work")
+
+    for name in ("graph_pool_handle", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: None)
+    monkeypatch.setattr(cuda_graphs, "capture", fail)
+    handle = attach(tiny.model(), gateskip=GateSkipConfig(budget_warmup_steps=7))
+    before = handle.state_dict()
+    with pytest.raises(TrainingError, match=r"train\.cuda_graph=false.*unjoined work"):
+        CapturedStep(handle)._capture(handle.count_step, handle)
+    assert handle.state_dict() == before
 
 
 def test_a_cpu_has_no_graph_and_says_so_only_if_asked_for_one(caplog):
