@@ -98,7 +98,7 @@ def test_a_run_of_the_first_release_goes_on_unscored_if_its_rows_have_changed(tm
     (folder / "eval.jsonl").write_text('{"text": "That release trained on this file too."}')
     keys = json.loads((stored / "expected.json").read_text())["keys"]
     keys += ["data.train=folder", f"data.eval={scored}", "checkpoint.may_change=[data.train]"]
-    keys += ["eval.enabled=true", "generate.prompts=[]", UNREPORTED]
+    keys += ["optim=sampled", "eval.enabled=true", "generate.prompts=[]", UNREPORTED]
     resumed = run("train", stored / "run", *keys).succeeded()
     assert "This run is not scored" in resumed.output
     assert "eval/perplexity" not in resumed.summary
