@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from megaplug.base.callback import Metrics
 from megaplug.base.causal_lm import CausalLM
 from megaplug.base.metrics import DeviceMetrics
 from megaplug.config import LossArguments
@@ -42,7 +43,7 @@ class LoadBalancing(Technique):
         self.loss_names = (AUX_LOSS,) if self._coefficient else ()
         self.changes_loss, self.needs_end_step = bool(self._coefficient), bool(self._bias_rate)
         self.counter: LoadCounter | None = None
-        self._last_step: Loads = {}
+        self._last_step: Tensor | None = None
 
     @property
     def applies(self) -> bool:
@@ -50,7 +51,9 @@ class LoadBalancing(Technique):
 
     @property
     def last_step(self) -> Loads:
-        return {name: loads.cpu() for name, loads in self._last_step.items()}
+        if self.counter is None or self._last_step is None:
+            return {}
+        return self.counter.by_router(self._last_step.cpu())
 
     def install(self) -> None:
         if self._bias_rate:
@@ -83,11 +86,15 @@ class LoadBalancing(Technique):
     def end_step(self, is_finite: Tensor) -> DeviceMetrics:
         if (counter := self.counter) is None:
             return DeviceMetrics({})
-        self._last_step = counter.by_router(counter.end_step())
+        self._last_step = totals = counter.end_step()
         if self._bias_rate:
-            for router, loads in zip(self.routers, self._last_step.values(), strict=True):
+            for router, loads in zip(self.routers, counter.by_router(totals).values(), strict=True):
                 self._move_bias(router, loads, is_finite)
-        return DeviceMetrics(self._last_step, load_metrics)
+
+        def read(values: dict[str, Any]) -> Metrics:
+            return load_metrics(counter.by_router(torch.tensor(values["loads"], dtype=torch.int64)))
+
+        return DeviceMetrics({"loads": totals}, read)
 
     @torch.no_grad()
     def _move_bias(self, router: Router, loads: Tensor, is_finite: Tensor) -> None:

@@ -5,7 +5,7 @@ routers again after that, which is not recorded. A forward pass joins the step's
 backward pass arrives, so an evaluation never does.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -165,9 +165,9 @@ def _add(total: Loads, loads: Loads) -> None:
     total.update({name: part + total.get(name, 0) for name, part in loads.items()})
 
 
-def load_metrics(loads: Mapping[str, Iterable[Any]]) -> dict[str, float]:
+def load_metrics(loads: Loads) -> dict[str, float]:
     """Each router's busiest expert over its mean, and its experts without a token."""
-    counts = {name: [*map(int, part)] for name, part in loads.items() if any(part)}
+    counts = {name: part.tolist() for name, part in loads.items() if part.any()}
     if not counts:
         return {}
     imbalance = {name: max(part) * len(part) / sum(part) for name, part in counts.items()}
