@@ -33,6 +33,7 @@ StepInputs = tuple[Sequence[Batch], Scalars]
 StepOutput = list[DeviceMetrics]
 
 MOST_GRAPHS = 16
+MOST_WAITING = 256  # shapes without a graph, since varied data brings a new one in every step
 MEMORY_MARGIN = 1.25  # for the gaps between a step's tensors
 
 
@@ -67,8 +68,8 @@ class CapturedStep:
         def step(inputs: StepInputs) -> StepOutput:
             return train_step(handle, optimizer, *inputs, max_grad_norm)
 
-        # A validation leaves the weights gathered. FSDP would then skip its gather in a capture,
-        # and after a replay it would take the old copy for the present weights.
+        # A pass outside `evaluating` leaves the weights gathered. FSDP would then skip its gather
+        # in a capture, and after a replay it would take the old copy for the present weights.
         for unit in self._units:
             unit.reshard()
         inputs = [bucketed(batch) for batch in micro_batches], scalars
@@ -94,6 +95,9 @@ class CapturedStep:
         key = tuple(getattr(value, "shape", value) for value in tree_leaves(micro_batches))
         if (shape := self._shapes.get(key)) is None:
             self._shapes[key] = _Shape()
+            waiting = [seen for seen, one in self._shapes.items() if one.graph is None]
+            if len(waiting) > MOST_WAITING:
+                del self._shapes[waiting[0]]
         return shape if shape and (shape.graph or self._graphs < MOST_GRAPHS) else None
 
     def _rehearse(self, step: Callable[[], StepOutput], micro_batches: int) -> StepOutput:

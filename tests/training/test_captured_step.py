@@ -19,7 +19,7 @@ from megaplug.errors import TrainingError
 from megaplug.models.lora import add_adapters
 from megaplug.training.acceleration import should_capture, training_kernels
 from megaplug.training.blocks import prepare_blocks
-from megaplug.training.captured_step import CapturedStep
+from megaplug.training.captured_step import MOST_WAITING, CapturedStep
 from megaplug.training.checkpoints.checkpointer import Checkpointer
 from megaplug.training.checkpoints.folders import Checkpoint
 from megaplug.training.loop import train
@@ -55,7 +55,7 @@ def batches(step, packed, device):
 
 
 class Scoring(Callback):
-    """Runs the model between steps, as a validation does."""
+    """Runs the model between steps, and leaves its weights gathered."""
 
     def __init__(self, model):
         self.model = model
@@ -72,8 +72,7 @@ class Scoring(Callback):
 
 def run(build, loss, cuda_graph, packed=False, lora=False, folder=None, start=None, **blocks):
     torch.manual_seed(0)
-    model, device, loss = build(), torch.device("cuda", 0), dict(loss)
-    loss.pop("gates", None)
+    model, device = build(), torch.device("cuda", 0)
     gates = GateSkipConfig(budget_warmup_steps=7, noise_steps=5, **SAMPLED)
     loss = LossArguments("per_token_loss", **loss)
     handle = attach(model, gateskip=gates, chunk_loss=ChunkLossPlanConfig(chunk_size=96), loss=loss)
@@ -176,6 +175,20 @@ def test_a_failed_capture_leaves_the_run_at_its_last_step(monkeypatch):
     with pytest.raises(TrainingError, match=r"train\.cuda_graph=false.*unjoined work"):
         CapturedStep(handle)._capture(handle.count_step, handle)
     assert handle.state_dict() == before
+
+
+def test_old_shapes_are_forgotten_unless_they_have_a_graph(monkeypatch):
+    def meet(width):
+        return step._shape_to_capture([{"input_ids": torch.ones(1, width), "counted_labels": 1}])
+
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    step = CapturedStep(attach(tiny.model()))
+    assert meet(1) is None
+    meet(1).graph = "captured"
+    assert not any(meet(width) for width in range(2, MOST_WAITING + 3))
+    assert meet(1).graph == "captured"
+    assert meet(3) is not None
+    assert meet(2) is None
 
 
 def test_a_cpu_has_no_graph_and_says_so_only_if_asked_for_one(caplog):
