@@ -45,7 +45,7 @@ class ExportConfig(Section):
     """The weight of distillation in the recovery's loss. The rest is the cross-entropy on its
     text."""
     recover_lr_factor: float = option(1.0, above=0)
-    """Multiplies the recovery's learning rates."""
+    """Multiplies the recovery's learning rates. That of weights on a grid never rises."""
 
     @property
     def dtypes(self) -> list[str]:

@@ -39,8 +39,7 @@ def folds_for(model: CausalLM, constants: Constants) -> dict[str, Fold]:
     folds = {}
     for name, scale in _scales(model, constants).items():
         owner, _, kind = name.rpartition(".")
-        is_norm = model.get_parameter(name).ndim == 1 and kind == "weight"
-        folds[name] = Fold(scale, _norm_offset(model.get_submodule(owner)) if is_norm else 0)
+        folds[name] = Fold(scale, offset_of(model.get_submodule(owner), kind))
     return folds
 
 
@@ -84,7 +83,10 @@ def take_gates_off(model: CausalLM, constants: Constants | None) -> None:
     remove_gates(model)
 
 
-def _norm_offset(norm: Any) -> float:
-    zeros = {name: torch.zeros(weight.shape) for name, weight in norm.named_parameters()}
-    signs = 1.0 - torch.arange(len(norm.weight)) % 2 * 2
-    return round(float(torch.func.functional_call(norm, zeros, signs)[0]))
+def offset_of(module: Any, kind: str) -> float:
+    """The `Fold.offset` for a module's parameter of this name."""
+    if kind != "weight" or module.weight.ndim != 1:
+        return 0
+    zeros = {name: torch.zeros(weight.shape) for name, weight in module.named_parameters()}
+    signs = 1.0 - torch.arange(len(module.weight)) % 2 * 2
+    return round(float(torch.func.functional_call(module, zeros, signs)[0]))

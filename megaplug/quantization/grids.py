@@ -11,7 +11,7 @@ a block, whose scale is 1, and the symmetric types have no minimum.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -115,3 +115,8 @@ class Scales:
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Scales":
         return Scales(*map(change, vars(self).values()))
+
+    @staticmethod
+    def joined(pieces: "Sequence[Scales]", dim: int = 0) -> "Scales":
+        fields = zip(*(vars(piece).values() for piece in pieces), strict=True)
+        return Scales(*(torch.cat(parts, dim) for parts in fields))

@@ -26,16 +26,17 @@ def search_scales(weight: Tensor, grid: Grid, importance: Tensor | None = None) 
     """`weight` is (..., width) in fp32. `importance` is (width,), or None if all count alike."""
     width = weight.shape[-1]
     importance = weight.new_ones(width) if importance is None else importance.to(weight)
-    # An input that the text never used may still matter on other text.
-    importance = grid.grouped(importance / importance.mean().clamp(min=_TINY) + 1e-3)
     rows = math.ceil(CHUNK_VALUES[weight.device.type] / width)
-    chunks = (grid.grouped(chunk) for chunk in weight.flatten(0, -2).split(rows))
-    found = [vars(_search(chunk, grid, importance)).values() for chunk in chunks]
-    whole = Scales(*(torch.cat(parts) for parts in zip(*found, strict=True)))
+    chunks = weight.flatten(0, -2).split(rows)
+    whole = Scales.joined([fit_scales(chunk, grid, importance) for chunk in chunks])
     return whole.mapped(lambda part: part.view(*weight.shape[:-1], *part.shape[1:]))
 
 
-def _search(groups: Tensor, grid: Grid, importance: Tensor) -> Scales:
+def fit_scales(weight: Tensor, grid: Grid, importance: Tensor) -> Scales:
+    """The same all at once, with any `importance` that broadcasts to the weight."""
+    # An input that the text never used may still matter on other text.
+    importance = importance / importance.mean(-1, keepdim=True).clamp(min=_TINY) + 1e-3
+    groups, importance = grid.grouped(weight), grid.grouped(importance)
     fit = _fit_with_minimum if grid.has_minimum else _fit_symmetric
     steps, offsets = fit(groups, grid, importance)
     (d, scales), (dmin, minimums) = (_shared(values, grid) for values in (steps, offsets))

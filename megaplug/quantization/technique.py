@@ -11,24 +11,29 @@ After each update the weights are made anew from those. FSDP shards rows and a b
 row, so every rank does all this for its own shard.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from megaplug.base.causal_lm import CausalLM
 from megaplug.config import OptimConfig
 from megaplug.models.technique import Technique, TrainingOnly
+from megaplug.quantization.curvature import Batches
 from megaplug.quantization.grids import Grid, Scales
 from megaplug.quantization.packing import pack
 from megaplug.quantization.search import search_scales
+from megaplug.quantization.start import rounded_matrices
 
-# A position's rate is a share of its grid's span, so it suits weights of any size.
-POSITION_LR, STRETCH_LR = 1.5e-4, 1e-3
-COARSE_LR_FACTOR = 4  # below 4 bits, the weights have further to go
+STRETCH_LR = 1e-3
+# A weight that changes its level by chance spoils what error feedback has arranged around it. So it
+# starts nearer to its level than it was, and only a steady gradient takes it to the next.
+KEPT_OFFSET = 0.5  # of its distance from its level
+DRIFT = 0.12  # how far a gradient of pure noise moves it in a whole run, in gaps between levels
 
 
 @dataclass(frozen=True)
@@ -47,31 +52,42 @@ class Rounding(Technique):
     """
 
     def __init__(
-        self, targets: Mapping[str, Target], moves_weights: bool, lr_factor: float = 1
+        self, targets: Mapping[str, Target], moves_weights: bool, steps: int, lr_factor: float = 1
     ) -> None:
         self.targets, self._moves_weights, self._lr_factor = targets, moves_weights, lr_factor
+        self._steps = steps
         self._tensors: dict[str, _RoundedTensor] = {}
 
     @torch.no_grad()
-    def start(self, model: CausalLM) -> None:
-        """Rounds the weights. Call it once they are sharded."""
-        for name, target in self.targets.items():
-            weight = model.get_parameter(name)
-            self._tensors[name] = _RoundedTensor(weight, target, self._moves_weights)
+    def start(self, model: CausalLM, batches: Batches = ()) -> None:
+        """Rounds the sharded weights, by their curvature on any `batches`."""
+
+        def add(name: str, start: tuple[Scales, Tensor] | None) -> None:
+            weight, target = model.get_parameter(name), self.targets[name]
+            tensors[name] = _RoundedTensor(weight, target, self._moves_weights, start)
+
+        tensors: dict[str, _RoundedTensor] = {}
+        grids = {name: target.grid for name, target in self.targets.items()}
+        for name, scales, positions in rounded_matrices(model, grids, batches):
+            add(name, (scales, positions))
+        for name in self.targets:
+            if name not in tensors:
+                add(name, None)
+        self._tensors = {name: tensors[name] for name in self.targets}  # as checkpoints number them
         model.rounding = _State(self._tensors.values())
 
     def parameter_groups(self, optim: OptimConfig) -> list[dict[str, Any]]:
         trained = self._trained()
-        groups = [{"params": [one.stretches for one in trained], "lr": STRETCH_LR}]
+        stretches = [one.stretches for one in trained]
+        groups = [{"params": stretches, "lr": STRETCH_LR * self._lr_factor}]
+        drift = DRIFT * min(self._lr_factor, 1)  # half as much again undoes what training wins
+        walk = math.sqrt(self._steps / 3)  # of random unit steps, under a rate that falls to 0
         for grid in dict.fromkeys(one.grid for one in trained if self._moves_weights):
-            rate = POSITION_LR * (COARSE_LR_FACTOR if grid.bits < 4 else 1)
+            gap = (grid.levels[-1] - grid.levels[0]) / (len(grid.levels) - 1)
             positions = [one.positions for one in trained if one.grid == grid]
-            groups.append({"params": positions, "lr": rate * (grid.levels[-1] - grid.levels[0])})
+            groups.append({"params": positions, "lr": drift * gap / walk})
         # The gradient of a position is that of its weight times a small step, hence the small eps.
-        rest = {"weight_decay": 0.0, "eps": 1e-14}
-        return [
-            group | rest | {"lr": cast(float, group["lr"]) * self._lr_factor} for group in groups
-        ]
+        return [group | {"weight_decay": 0.0, "eps": 1e-14} for group in groups]
 
     @torch.no_grad()
     def before_update(self) -> None:
@@ -99,17 +115,24 @@ class _State(TrainingOnly, nn.ModuleList):
 class _RoundedTensor(nn.Module):
     """One parameter's state. Its tensors have the file's rows, and are sharded by them."""
 
-    def __init__(self, weight: nn.Parameter, target: Target, moves: bool) -> None:
+    def __init__(
+        self, weight: nn.Parameter, target: Target, moves: bool, start: tuple[Scales, Tensor] | None
+    ) -> None:
+        """`start` has the whole tensor's scales and positions. Without it, they are searched."""
         super().__init__()
         self.grid, self._transposed = target.grid, target.transposed
         self._weight = (cast(DTensor, weight),)  # in a tuple, so that it is not registered twice
-        rows = self._rows_of(weight)
-        scales = search_scales(rows, self.grid, target.importance)
+        if start is None:
+            rows = self._rows_of(weight)
+            scales = search_scales(rows, self.grid, target.importance)
+            positions = scales.positions(self.grid.grouped(rows))
+        else:
+            scales, positions = start[0].mapped(self._share_of), self._share_of(start[1])
+            positions = self.grid.nearest(positions).lerp_(self._bounded(positions), KEPT_OFFSET)
         for name, part in vars(scales).items():
             self.register_buffer(name, self._sharded(part))
         stretches = torch.zeros_like(scales.d, dtype=torch.float32)
         self.stretches = nn.Parameter(self._sharded(stretches), weight.requires_grad)
-        positions = scales.positions(self.grid.grouped(rows))
         self.positions: Tensor
         if moves and weight.requires_grad:
             self.positions = nn.Parameter(self._sharded(positions))
@@ -130,9 +153,8 @@ class _RoundedTensor(nn.Module):
 
     def write_weight(self) -> None:
         (weight,), positions = self._weight, _local(self.positions)
-        if self.positions.requires_grad:  # or one could wander so far off that it never came back
-            positions.clamp_(self.grid.levels[0] - 0.5, self.grid.levels[-1] + 0.5)
-            positions = self.grid.nearest(positions)
+        if self.positions.requires_grad:
+            positions = self.grid.nearest(self._bounded(positions))
         rows = self._scales().weights(positions).flatten(-3)
         if self._transposed:
             rows = _local(
@@ -144,6 +166,10 @@ class _RoundedTensor(nn.Module):
         levels = self.grid.nearest(_local(self.positions).float())
         return self._sharded(pack(self.grid, self._scales(), levels))
 
+    def _bounded(self, positions: Tensor) -> Tensor:
+        """In place. Without it, one could wander so far off that it never came back."""
+        return positions.clamp_(self.grid.levels[0] - 0.5, self.grid.levels[-1] + 0.5)
+
     def _scales(self) -> Scales:
         held = (_local(self.get_buffer(name)) for name in ("d", "dmin", "scales", "minimums"))
         return Scales(*held).stretched(_local(self.stretches).exp())
@@ -153,6 +179,12 @@ class _RoundedTensor(nn.Module):
         if self._transposed:
             tensor = tensor.T.redistribute(placements=tensor.placements)
         return _local(tensor).contiguous()
+
+    def _share_of(self, whole: Tensor) -> Tensor:
+        """This rank's rows of the first rank's result, so that replicas surely agree."""
+        (weight,) = self._weight
+        shared = distribute_tensor(whole.contiguous(), weight.device_mesh, weight.placements)
+        return _local(shared).to(_local(weight).device, copy=True)
 
     def _sharded(self, rows: Tensor) -> Tensor:
         (weight,) = self._weight

@@ -12,7 +12,8 @@ import torch
 from megaplug import GateSkipConfig, attach, load, save
 from megaplug.errors import Stopped
 from megaplug.export import runtime
-from megaplug.jobs.recovery import choosing, writing
+from megaplug.jobs.recovery import choosing, stage, writing
+from megaplug.quantization import start
 from megaplug.quantization.technique import Rounding
 from tests import k2, tiny
 from tests.commands import run
@@ -71,6 +72,20 @@ def test_without_data_recovery_brings_the_file_nearer_to_the_model(
     assert not (trained.folder / ".recovery").exists()
 
 
+@pytest.mark.parametrize("room", [2**31, 40_000], ids=["in one pass", "in many"])
+def test_error_feedback_starts_nearer_to_the_model(
+    tmp_path, trained_model, tokenizer, monkeypatch, room
+):
+    model, text = trained_model
+    keys = (*SHORT, f"data.train={text}", "export.dtype=q4_0", "export.check=false")
+    keys += ("export.recover_steps=1", "export.recover_rows=0")
+    folder = saved(model, tmp_path, tokenizer)
+    monkeypatch.setattr(start, "CPU_BYTES", room)
+    fed_back = exported(folder, tmp_path / "a", *keys).summary["export/recover_loss"]
+    monkeypatch.setattr(stage, "curvature_batches", lambda *_: [])
+    assert fed_back < 0.6 * exported(folder, tmp_path / "b", *keys).summary["export/recover_loss"]
+
+
 @pytest.mark.usefixtures("recovered_wins")
 @pytest.mark.parametrize(
     ("family", "dtype"),
@@ -114,7 +129,8 @@ def test_compiled_in_bf16_it_learns_and_packs_exactly(tmp_path, tokenizer, dtype
         exported(folder, tmp_path / str(steps), *keys, f"export.recover_steps={steps}").summary
         for steps in (1, 150)
     )
-    assert last["export/recover_loss"] < 0.9 * first["export/recover_loss"]
+    # Error feedback has left the steps little to win.
+    assert last["export/recover_loss"] < 0.98 * first["export/recover_loss"]
     assert (last["export/method"], last["export/status"]) == ("recovered", CHECKED)
 
 
@@ -156,7 +172,8 @@ def test_two_ranks_recover_as_one_does(tmp_path, tokenizer, family):
         run("export", tmp_path / str(ranks), *keys, f"parallel.nproc={ranks}").succeeded().summary
         for ranks in (1, 2)
     )
-    assert two["export/recover_loss"] == pytest.approx(one["export/recover_loss"], rel=0.02)
+    # One weight that rounds the other way changes all that are rounded after it.
+    assert two["export/recover_loss"] == pytest.approx(one["export/recover_loss"], rel=0.1)
     assert two["export/perplexity"] == pytest.approx(one["export/perplexity"], rel=0.01)
     assert two["export/status"] == CHECKED
 
@@ -201,6 +218,18 @@ def test_a_pruned_model_is_healed_before_it_is_rounded(tmp_path, trained_model, 
     assert weights[0] == weights[1]
     healed, cut = (whole.summary[f"export/perplexity{end}"] for end in ("", "_unrecovered"))
     assert rounded.summary["export/perplexity"] < (healed + cut) / 2 < cut
+
+
+def test_what_is_learned_from_the_text_reaches_the_rounded_file(tmp_path, tokenizer):
+    attach(model := tiny.model(), gateskip=GateSkipConfig())
+    (text := tmp_path / "text.txt").write_text(tiny.address(2))
+    keys = (*SHORT, f"data.train={text}", "eval.enabled=true", "export.check=false")
+    keys += ("export.recover_steps=40", "export.recover_rows=0", "optim.lr=1e-3")
+    keys += ("export.recover_distill_weight=0.1", "export.dtype=[q4_0,f32]")
+    summary = exported(saved(model, tmp_path, tokenizer), tmp_path / "run", *keys).summary
+    rounded, whole = (file["perplexity"] for file in summary["export/files"])
+    assert rounded < 1.02 * whole < 0.7 * summary["export/perplexity_unrecovered"]
+    assert summary["export/recover_steps"] == 40 + 10
 
 
 def test_general_text_is_cut_to_a_short_context(tmp_path, tokenizer):

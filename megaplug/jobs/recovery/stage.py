@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import json
 import logging
+import math
 import shutil
 import time
 from collections.abc import Collection
@@ -23,19 +24,16 @@ from megaplug.data.sequences import TokenSequence, TokenSequences, evenly_spaced
 from megaplug.export import pruning
 from megaplug.export.branch_scales import BranchScales
 from megaplug.export.folding import take_gates_off
-from megaplug.export.gguf import architectures
-from megaplug.export.gguf.layout import Layout
-from megaplug.export.gguf.transforms import Affine, Transposed
 from megaplug.export.saved import SavedModel
 from megaplug.jobs.build import open_model
 from megaplug.jobs.context import JobContext
 from megaplug.jobs.recovery import choosing, training
 from megaplug.jobs.recovery.choosing import Starts
+from megaplug.jobs.recovery.rounding import curvature_batches, start_with_feedback, targets_for
 from megaplug.jobs.recovery.texts import ExportTexts
 from megaplug.jobs.recovery.workspace import Workspace
 from megaplug.jobs.recovery.writing import PADDING, write_text
 from megaplug.models.io.saving import gather_state
-from megaplug.quantization.grids import GRIDS
 from megaplug.quantization.importance import Importance, measure_importance
 from megaplug.quantization.technique import Rounding, Target
 
@@ -44,6 +42,7 @@ log = logging.getLogger(__name__)
 UNROUNDED = "unrounded"  # the one recovery that serves every type of 8 bits or more
 NORM_LR = 1e-4  # beside weights that are trained through their rounding
 MOST_WRITTEN = {"cpu": 64, "cuda": 16384}  # sequences, unless export.recover_rows asks for more
+STEPS_AFTER_HEALING = 0.25  # through the rounding, as a share of the healing's
 _BLOCKS, _RESULT = "blocks.safetensors", "result.json"
 
 
@@ -155,15 +154,16 @@ class _Recovery:
         self._context, self._recovered, self._whole = context, recovered, whole
         self._workspace, self._device, self._options = workspace, device, context.job.export
         self._steps = self._options.steps
+        self._trains_weights = self._options.trains_weights(context.job.lora.enabled)
         self._is_gated = model_folder.saved_gates(whole.arguments) is not None
         self._teacher_is_gated = self._is_gated and self._steps > 0 and self._gates_do_better()
 
     def train_each_type(self) -> None:
-        """A pruned model is healed unrounded first. Rounded weights move too slowly for that."""
+        """A model with something to learn is healed unrounded first. On a grid it barely moves."""
         options, recovered, healed = self._options, self._recovered, None
         wanted = dict.fromkeys(rounding_of(dtype, options) for dtype in options.dtypes)
         results = {}
-        if options.gates == "prune":
+        if options.gates == "prune" or (self._trains_weights and self._has_more_to_learn()):
             healed, results[UNROUNDED] = self._result(UNROUNDED, None)
             recovered.trained[UNROUNDED] = healed
         for rounding in wanted:
@@ -205,24 +205,33 @@ class _Recovery:
     def _train(self, rounding: str, folder: Path, healed: SavedModel | None) -> None:
         context, device, steps, job = self._context, self._device, self._steps, self._context.job
         sequences = self._sequences() if steps else []
+        steps = math.ceil(STEPS_AFTER_HEALING * steps) if healed else steps
         student = training.open_student(context, self._recovered.starts.best, healed)
-        whole = self._options.trains_weights(job.lora.enabled)
-        targets = {} if rounding == UNROUNDED else self._targets(rounding)
+        whole = self._trains_weights
+        targets = self._targets(rounding)
         _choose_what_trains(student.model, whole, targets)
-        technique = Rounding(targets, whole, self._options.recover_lr_factor)
+        technique = Rounding(targets, whole, steps, self._options.recover_lr_factor)
         steps *= any(weight.requires_grad for weight in student.model.parameters())
         teacher = self._open_teacher() if steps else None
         handle = training.build(context, student, [technique], teacher, steps, device)
-        technique.start(student.model)
+        checkpoints = folder / "checkpoints"
+        if targets and not training.newest_checkpoint(checkpoints):
+            log.info("Rounding to %s, with error feedback.", rounding)
+            more = self._recovered.texts.calibrating
+            batches = curvature_batches(context, sequences, more, device)
+            start_with_feedback(technique, student.model, batches)
+        else:  # there is nothing to round, or the checkpoint will replace every weight
+            technique.start(student.model)
 
         metrics = {}
         if steps:
             what = "weights" if whole else "scales and norms"
             log.info("Recovering the %s %s, for %d steps.", rounding, what, steps)
-            arguments = job.train.batch_size, steps, self._optim(rounding), folder / "checkpoints"
+            optim = self._optim(rounding, steps)
+            arguments = job.train.batch_size, steps, optim, checkpoints
             summary = training.fit(context, handle, sequences, *arguments)
             metrics = {
-                "export/recover_steps": steps,
+                "export/recover_steps": steps + (self._steps if healed else 0),
                 "export/recover_loss": summary["train/final_loss"],
             }
             if self._options.gates == "prune" and rounding == UNROUNDED:
@@ -277,25 +286,14 @@ class _Recovery:
             )
         return training.open_gateless(context, self._whole, context.dtype)
 
-    def _targets(self, dtype: str) -> dict[str, Target]:
-        """A weight that the file holds rescaled cannot lie on the grid on both sides."""
+    def _targets(self, rounding: str) -> dict[str, Target]:
+        if rounding == UNROUNDED:
+            return {}
         form, importance = self._recovered.starts.best, self._recovered.importance or {}
-        choice = architectures.choose(
-            form.meta_model().config, self._options.architecture, form.added_biases
-        )
-        layout = Layout(form.weights(), choice.main, dtype)
-        return {
-            part.parameter: Target(
-                GRIDS[layout.types[name]],
-                isinstance(layout.transforms[name], Transposed),
-                importance.get(part.parameter),
-            )
-            for name, part in layout.parts.items()
-            if layout.types[name] in GRIDS and not isinstance(layout.transforms[name], Affine)
-        }
+        return targets_for(form, self._options.architecture, rounding, importance)
 
-    def _optim(self, rounding: str) -> OptimConfig:
-        steps, factor, optim = self._steps, self._options.recover_lr_factor, self._context.job.optim
+    def _optim(self, rounding: str, steps: int) -> OptimConfig:
+        factor, optim = self._options.recover_lr_factor, self._context.job.optim
         if rounding == UNROUNDED:
             return dataclasses.replace(optim, lr=factor * optim.lr, warmup_steps=steps // 20)
         decay: dict[str, Any] = {

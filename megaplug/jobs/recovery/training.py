@@ -113,6 +113,10 @@ def build(
     return handle
 
 
+def newest_checkpoint(checkpoints: Path) -> folders.Checkpoint | None:
+    return distributed.broadcast(lambda: folders.newest(checkpoints))[0]
+
+
 def fit(
     context: JobContext,
     handle: Handle,
@@ -124,8 +128,7 @@ def fit(
 ) -> Metrics:
     """Trains to the last step, from the newest checkpoint in that folder if it has one."""
     job, device = context.job, handle.model.device
-    start, _ = distributed.broadcast(lambda: folders.newest(checkpoints))
-    if start is not None:
+    if (start := newest_checkpoint(checkpoints)) is not None:
         log.info("Resuming the recovery after step %d.", start.step)
     order = shuffled_steps(
         sequences, batch_size, job.train.seed + 1, start.step * batch_size if start else 0

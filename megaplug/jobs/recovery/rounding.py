@@ -1,0 +1,64 @@
+"""Puts a recovery's student on the grids of one file type."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from megaplug.base.causal_lm import CausalLM
+from megaplug.data.batches import Batch, micro_batches
+from megaplug.data.sequences import TokenSequence
+from megaplug.export.channel_scaling import scale_channels
+from megaplug.export.gguf import architectures
+from megaplug.export.gguf.layout import Layout
+from megaplug.export.gguf.transforms import Affine, Transposed
+from megaplug.export.saved import SavedModel
+from megaplug.jobs.context import JobContext
+from megaplug.quantization.grids import GRIDS
+from megaplug.quantization.importance import Importance
+from megaplug.quantization.technique import Rounding, Target
+
+CURVATURE_TOKENS = {"cpu": 8192, "cuda": 2**18}
+TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 4096}  # at most, since their logits are held whole
+
+
+def targets_for(
+    form: SavedModel, architecture: str, dtype: str, importance: Importance
+) -> dict[str, Target]:
+    """A weight that the file holds rescaled cannot lie on the grid on both sides."""
+    choice = architectures.choose(form.meta_model().config, architecture, form.added_biases)
+    layout = Layout(form.weights(), choice.main, dtype)
+    return {
+        part.parameter: Target(
+            GRIDS[layout.types[name]],
+            isinstance(layout.transforms[name], Transposed),
+            importance.get(part.parameter),
+        )
+        for name, part in layout.parts.items()
+        if layout.types[name] in GRIDS and not isinstance(layout.transforms[name], Affine)
+    }
+
+
+def start_with_feedback(technique: Rounding, model: CausalLM, batches: Sequence[Batch]) -> None:
+    targets = technique.targets.items()
+    scale_channels(model, {n: one.importance for n, one in targets if one.importance is not None})
+    technique.start(model.eval(), batches)
+
+
+def curvature_batches(
+    context: JobContext,
+    training: Sequence[TokenSequence],
+    more: Sequence[TokenSequence],
+    device: torch.device,
+) -> list[Batch]:
+    """A sample of the recovery's text, filled up from `more` if that is short."""
+    wanted, at_once = CURVATURE_TOKENS[device.type], TOKENS_AT_ONCE[device.type]
+    order = np.random.default_rng(0).permutation(len(training))
+    sample: list[TokenSequence] = []
+    for sequence in itertools.chain((training[at] for at in order), more):
+        sample.append(sequence[:at_once])
+        if (wanted := wanted - len(sample[-1])) <= 0:
+            break
+    size = min(context.micro_batch_size, at_once // max(map(len, sample)))
+    return micro_batches(sample, size, device)
