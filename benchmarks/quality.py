@@ -48,7 +48,7 @@ class Questions:
         losses, size = np.zeros(len(order)), TOKENS_AT_ONCE // 128
         for first in range(0, len(order), size):
             group = order[first : first + size]
-            (batch,) = micro_batches([self.rows[at] for at in group], size, model.device)
+            (batch,) = micro_batches([self.rows[at] for at in group], size, device())
             with evaluating(model):
                 model(**batch, use_cache=False)
             for at, row in zip(group, handle.objective.token_losses.cpu(), strict=True):

@@ -108,3 +108,13 @@ def test_a_file_is_scored_by_its_own_weights(model_path, tokenizer, tmp_path, ca
     )
     *_, same, other = capsys.readouterr().out.splitlines()
     assert ("1.000 x" in same, "1.000 x" in other) == (True, False)
+
+
+def test_a_file_is_scored_on_questions_alone(model_path, tokenizer, tmp_path, capsys):
+    (path := tmp_path / "asked.jsonl").write_text(
+        '{"query": "Who?", "choices": ["we", "we"], "gold": 0}\n'
+        '{"query": "Who?", "choices": ["we", "we"], "gold": 1}\n'
+    )
+    write_gguf(tiny.model(), tokenizer, "tiny", "f32", file := tmp_path / "model.gguf")
+    gguf_quality.main([str(file), f"--model={model_path}", f"--choices={path}"])
+    assert capsys.readouterr().out.splitlines()[-1].endswith("| 50.0% |")
