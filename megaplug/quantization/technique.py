@@ -34,6 +34,7 @@ STRETCH_LR = 1e-3
 # starts nearer to its level than it was, and only a steady gradient takes it to the next.
 KEPT_OFFSET = 0.5  # of its distance from its level
 DRIFT = 0.12  # how far a gradient of pure noise moves it in a whole run, in gaps between levels
+ENOUGH_TOKENS = 2**20  # with fewer, the gradient is mostly noise, and the drift is less
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,19 @@ class Rounding(Technique):
     """
 
     def __init__(
-        self, targets: Mapping[str, Target], moves_weights: bool, steps: int, lr_factor: float = 1
+        self,
+        targets: Mapping[str, Target],
+        moves_weights: bool,
+        steps: int,
+        tokens: float,
+        lr_factor: float = 1,
     ) -> None:
+        """`steps` and `tokens` are those of the whole run."""
         self.targets, self._moves_weights, self._lr_factor = targets, moves_weights, lr_factor
-        self._steps = steps
+        # Half as much drift again undoes all that training wins, so no factor may raise it.
+        drift = DRIFT * min(lr_factor, 1) * min(math.sqrt(tokens / ENOUGH_TOKENS), 1)
+        walk = math.sqrt(max(steps, 1) / 3)  # of random unit steps, under a rate that falls to 0
+        self._position_lr = drift / walk  # in gaps
         self._tensors: dict[str, _RoundedTensor] = {}
 
     @torch.no_grad()
@@ -80,12 +90,10 @@ class Rounding(Technique):
         trained = self._trained()
         stretches = [one.stretches for one in trained]
         groups = [{"params": stretches, "lr": STRETCH_LR * self._lr_factor}]
-        drift = DRIFT * min(self._lr_factor, 1)  # half as much again undoes what training wins
-        walk = math.sqrt(self._steps / 3)  # of random unit steps, under a rate that falls to 0
         for grid in dict.fromkeys(one.grid for one in trained if self._moves_weights):
             gap = (grid.levels[-1] - grid.levels[0]) / (len(grid.levels) - 1)
             positions = [one.positions for one in trained if one.grid == grid]
-            groups.append({"params": positions, "lr": drift * gap / walk})
+            groups.append({"params": positions, "lr": self._position_lr * gap})
         # The gradient of a position is that of its weight times a small step, hence the small eps.
         return [group | {"weight_decay": 0.0, "eps": 1e-14} for group in groups]
 

@@ -13,7 +13,7 @@ from megaplug import GateSkipConfig, attach, load, save
 from megaplug.errors import Stopped
 from megaplug.export import runtime
 from megaplug.jobs.recovery import choosing, stage, writing
-from megaplug.quantization import start
+from megaplug.quantization import start, technique
 from megaplug.quantization.technique import Rounding
 from tests import k2, tiny
 from tests.commands import run
@@ -84,6 +84,20 @@ def test_error_feedback_starts_nearer_to_the_model(
     fed_back = exported(folder, tmp_path / "a", *keys).summary["export/recover_loss"]
     monkeypatch.setattr(stage, "curvature_batches", lambda *_: [])
     assert fed_back < 0.6 * exported(folder, tmp_path / "b", *keys).summary["export/recover_loss"]
+
+
+@pytest.mark.usefixtures("recovered_wins")
+def test_weights_change_their_levels_only_on_enough_text(tmp_path, tokenizer, monkeypatch):
+    folder = saved(tiny.model(), tmp_path, tokenizer)
+
+    def levels(name, *keys):
+        done = exported(folder, tmp_path / name, *STRONG, "export.dtype=q4_0", *keys)
+        return tensors_of(done)["blk.0.ffn_up.weight"].data.reshape(-1, 18)[:, 2:]
+
+    rounded = levels("scales", "export.recover_trains=scales")
+    assert np.array_equal(levels("short"), rounded)
+    monkeypatch.setattr(technique, "ENOUGH_TOKENS", 1)
+    assert 0 < (levels("long") != rounded).mean() < 0.1
 
 
 @pytest.mark.usefixtures("recovered_wins")

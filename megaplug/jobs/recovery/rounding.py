@@ -8,6 +8,7 @@ import torch
 
 from megaplug.base.causal_lm import CausalLM
 from megaplug.data.batches import Batch, micro_batches
+from megaplug.data.general import general_sequences
 from megaplug.data.sequences import TokenSequence
 from megaplug.export.channel_scaling import scale_channels
 from megaplug.export.gguf import architectures
@@ -47,13 +48,12 @@ def start_with_feedback(technique: Rounding, model: CausalLM, batches: Sequence[
 
 
 def curvature_batches(
-    context: JobContext,
-    training: Sequence[TokenSequence],
-    more: Sequence[TokenSequence],
-    device: torch.device,
+    context: JobContext, model: CausalLM, training: Sequence[TokenSequence], device: torch.device
 ) -> list[Batch]:
-    """A sample of the recovery's text, filled up from `more` if that is short."""
+    """A sample of the recovery's text, filled up with general text if that is short."""
     wanted, at_once = CURVATURE_TOKENS[device.type], TOKENS_AT_ONCE[device.type]
+    shape = context.job.data.seq_len, wanted, model.config.vocab_size
+    more = general_sequences("calibrating", context.tokenizer, *shape)
     order = np.random.default_rng(0).permutation(len(training))
     sample: list[TokenSequence] = []
     for sequence in itertools.chain((training[at] for at in order), more):

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import shutil
+import statistics
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -210,15 +211,16 @@ class _Recovery:
         whole = self._trains_weights
         targets = self._targets(rounding)
         _choose_what_trains(student.model, whole, targets)
-        technique = Rounding(targets, whole, steps, self._options.recover_lr_factor)
+        length = statistics.fmean(map(len, evenly_spaced(sequences, 256))) if steps else 0
+        tokens = steps * job.train.batch_size * length
+        technique = Rounding(targets, whole, steps, tokens, self._options.recover_lr_factor)
         steps *= any(weight.requires_grad for weight in student.model.parameters())
         teacher = self._open_teacher() if steps else None
         handle = training.build(context, student, [technique], teacher, steps, device)
         checkpoints = folder / "checkpoints"
         if targets and not training.newest_checkpoint(checkpoints):
             log.info("Rounding to %s, with error feedback.", rounding)
-            more = self._recovered.texts.calibrating
-            batches = curvature_batches(context, sequences, more, device)
+            batches = curvature_batches(context, student.model, sequences, device)
             start_with_feedback(technique, student.model, batches)
         else:  # there is nothing to round, or the checkpoint will replace every weight
             technique.start(student.model)
