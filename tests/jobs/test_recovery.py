@@ -178,7 +178,7 @@ def test_a_stopped_recovery_resumes_to_the_same_file(tmp_path, tokenizer, monkey
 
 @pytest.mark.parametrize("family", ["llama 3.2", "gpt-2"])
 def test_two_ranks_recover_as_one_does(tmp_path, tokenizer, family):
-    folder = saved(families.model(family), tmp_path, tokenizer)
+    folder = saved(taught(families.model(family).eval(), tokenizer), tmp_path, tokenizer)
     (text := tmp_path / "text.txt").write_text(tiny.address(2)[:9000])
     keys = [f"model.model_name_or_path={folder}", f"data.train={text}", *SHORT, "eval.max_rows=4"]
     keys += ["export.dtype=q4_0", "export.recover_steps=4", "export.recover_rows=0"]
@@ -189,7 +189,7 @@ def test_two_ranks_recover_as_one_does(tmp_path, tokenizer, family):
     # One weight that rounds the other way changes all that are rounded after it.
     assert two["export/recover_loss"] == pytest.approx(one["export/recover_loss"], rel=0.1)
     assert two["export/perplexity"] == pytest.approx(one["export/perplexity"], rel=0.01)
-    assert two["export/status"] == CHECKED
+    assert (two["export/method"], two["export/status"]) == ("recovered", CHECKED)
 
 
 @pytest.mark.parametrize(
@@ -269,10 +269,14 @@ def test_a_recovery_that_does_harm_is_not_kept(tmp_path, trained_model, tokenize
 @pytest.fixture(scope="module")
 def trained_model(tmp_path_factory, tokenizer):
     (text := tmp_path_factory.mktemp("text") / "text.txt").write_text(tiny.address(2))
+    return taught(tiny.model(), tokenizer), text
+
+
+def taught(model, tokenizer):
     ids = torch.tensor(tokenizer(tiny.address(2)).input_ids[:2560]).view(-1, 16, 32)
-    optimizer = torch.optim.AdamW((model := tiny.model()).parameters(), 3e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     for batch in [*ids] * 6:
         model(batch, labels=batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    return model, text
+    return model
