@@ -31,8 +31,8 @@ class ExportConfig(Section):
     model skips of its compute."""
     recover_steps: int | None = option(None, at_least=0)
     """Quantization-aware training: the steps for which the model is [trained as it will
-    run](quantization.md#recovery), for each type. 0 turns off settling too. If null, only a pruned
-    model is trained, for 200."""
+    run](quantization.md#recovery). Each type gets as many, or a quarter after a healing of as many.
+    0 turns off settling too. If null, only a pruned model is trained, for 200."""
     heal_steps: int | None = option(None, at_least=0)
     """If set, a pruned model gets these steps in place of `export.recover_steps`."""
     recover_trains: str = option("auto", choices=("auto", "weights", "scales"))

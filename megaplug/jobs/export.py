@@ -62,6 +62,7 @@ def _what_is_scored(
     keys = ("eval/tokens", "eval/general_tokens")
     found: dict[str, float] = dict(zip(keys, map(count_targets, texts), strict=False))
     if context.job.export.lossy_dtypes:
+        _announce_scoring("the unrounded model", held_out)
         losses = choosing.losses_of(context, form, texts, device)
         for key, loss in zip(_SCORES, losses, strict=False):
             found[f"export/{key}_unrounded"] = math.exp(loss)
@@ -148,11 +149,15 @@ def _export_gguf(
 def _texts_to_report(
     context: JobContext, held_out: Sequence[TokenSequence], vocab_size: int
 ) -> choosing.Texts:
-    log.info(
-        "Scoring the export on %s tokens. eval.max_rows shortens it; eval.enabled=false skips it.",
-        f"{count_targets(held_out):,}",
-    )
+    _announce_scoring("the export", held_out)
     return [text for text in (held_out, general_text(context, held_out, vocab_size)) if text]
+
+
+def _announce_scoring(what: str, held_out: Sequence[TokenSequence]) -> None:
+    log.info(
+        "Scoring %s on %s tokens. eval.max_rows shortens it; eval.enabled=false skips it.",
+        *(what, f"{count_targets(held_out):,}"),
+    )
 
 
 def _refuse_failed(result: CheckResult, path: Path, context: JobContext) -> None:

@@ -98,6 +98,7 @@ def _add_tokens(moments: list[Tensor], inputs: Tensor, gradients: Tensor) -> Non
     shares = (sizes + SQUARED_SHARE * sizes.square()).sqrt()
     for moment, side, norm in zip(moments, sides, norms, strict=True):
         scaled = side * (shares / norm.clamp(min=_TINY)).to(side.dtype)[:, None]
+        scaled.nan_to_num_(0, 0, 0)  # the training that follows reports a loss that is not finite
         if scaled.is_cuda and scaled.dtype != torch.float32:
             torch.addmm(moment, scaled.T, scaled, out_dtype=torch.float32, out=moment)
         else:

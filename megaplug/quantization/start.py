@@ -1,5 +1,6 @@
 """Rounds a sharded model's matrices by their curvature, as many at a time as there is room for."""
 
+import logging
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,8 @@ from megaplug.quantization import curvature
 from megaplug.quantization.curvature import Batches, Curvature
 from megaplug.quantization.feedback import round_with_feedback
 from megaplug.quantization.grids import Grid, Scales
+
+log = logging.getLogger(__name__)
 
 # The room for the curvatures that one pass over the text measures.
 LEAST_GPU_SHARE, MOST_GPU_SHARE, CPU_BYTES = 0.02, 0.2, 2**31
@@ -35,8 +38,11 @@ def rounded_matrices(
     sides = {name: curvature.sides_of(layer) for name, layer in layers.items()}
     sizes = {name: 4 * (inputs**2 + outputs**2) for name, (inputs, outputs) in sides.items()}
     room = _room_on(device)
-    for names in _runs_within(room, list(layers), sizes):
+    passes = _runs_within(room, list(layers), sizes)
+    for number, names in enumerate(passes, 1):
+        log.info("Measuring the curvature, in pass %d of %d.", number, len(passes))
         found = curvature.measure_curvature(model, {n: layers[n] for n in names}, batches, device)
+        log.info("Rounding %d matrices, with error feedback.", len(names))
         alike = defaultdict(list)
         for name in names:
             alike[sides[name], grids[name]].append(name)

@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from megaplug import GateSkipConfig, attach, load, save
 from megaplug.errors import Stopped
 from megaplug.export import runtime
-from megaplug.jobs.recovery import choosing, stage, writing
+from megaplug.jobs.recovery import choosing, rounding, stage, writing
 from megaplug.quantization import start, technique
 from megaplug.quantization.technique import Rounding
 from tests import k2, tiny
@@ -234,16 +235,26 @@ def test_a_pruned_model_is_healed_before_it_is_rounded(tmp_path, trained_model, 
     assert rounded.summary["export/perplexity"] < (healed + cut) / 2 < cut
 
 
-def test_what_is_learned_from_the_text_reaches_the_rounded_file(tmp_path, tokenizer):
-    attach(model := tiny.model(), gateskip=GateSkipConfig())
+@pytest.mark.parametrize("gateskip", [GateSkipConfig(), None], ids=["gated", "plain"])
+def test_what_is_learned_from_the_text_reaches_the_rounded_file(tmp_path, tokenizer, gateskip):
+    attach(model := tiny.model(), gateskip=gateskip)
     (text := tmp_path / "text.txt").write_text(tiny.address(2))
     keys = (*SHORT, f"data.train={text}", "eval.enabled=true", "export.check=false")
     keys += ("export.recover_steps=40", "export.recover_rows=0", "optim.lr=1e-3")
     keys += ("export.recover_distill_weight=0.1", "export.dtype=[q4_0,f32]")
     summary = exported(saved(model, tmp_path, tokenizer), tmp_path / "run", *keys).summary
     rounded, whole = (file["perplexity"] for file in summary["export/files"])
-    assert rounded < 1.02 * whole < 0.7 * summary["export/perplexity_unrecovered"]
+    assert rounded < 0.7 * summary["export/perplexity_unrecovered"]
+    assert rounded == pytest.approx(whole, rel=0.02) if gateskip else rounded < 0.7 * whole
     assert summary["export/recover_steps"] == 40 + 10
+
+
+def test_the_curvature_is_measured_on_prompts_longer_than_it_takes(tokenizer):
+    job = SimpleNamespace(data=SimpleNamespace(seq_len=2048))
+    context = SimpleNamespace(job=job, tokenizer=tokenizer, micro_batch_size=2)
+    chat = np.array([~7] * 2000 + [8] * 48, np.int32)
+    batches = rounding.curvature_batches(context, tiny.model(), [chat] * 20, torch.device("cpu"))
+    assert sum(batch["counted_labels"] for batch in batches) == 8 * 1023
 
 
 def test_general_text_is_cut_to_a_short_context(tmp_path, tokenizer):

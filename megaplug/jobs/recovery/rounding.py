@@ -9,7 +9,7 @@ import torch
 from megaplug.base.causal_lm import CausalLM
 from megaplug.data.batches import Batch, micro_batches
 from megaplug.data.general import general_sequences
-from megaplug.data.sequences import TokenSequence
+from megaplug.data.sequences import TokenSequence, ids_of
 from megaplug.export.channel_scaling import scale_channels
 from megaplug.export.gguf import architectures
 from megaplug.export.gguf.layout import Layout
@@ -57,7 +57,7 @@ def curvature_batches(
     order = np.random.default_rng(0).permutation(len(training))
     sample: list[TokenSequence] = []
     for sequence in itertools.chain((training[at] for at in order), more):
-        sample.append(sequence[:at_once])
+        sample.append(ids_of(sequence[:at_once]))  # unmasked, since a prompt may fill all of it
         if (wanted := wanted - len(sample[-1])) <= 0:
             break
     size = min(context.micro_batch_size, at_once // max(map(len, sample)))

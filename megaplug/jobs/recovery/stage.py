@@ -6,7 +6,6 @@ import json
 import logging
 import math
 import shutil
-import statistics
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ from megaplug.base import distributed
 from megaplug.base.atomic import atomic_write
 from megaplug.base.causal_lm import CausalLM
 from megaplug.config import ExportConfig, OptimConfig
-from megaplug.data.sequences import TokenSequence, TokenSequences, evenly_spaced
+from megaplug.data.sequences import TokenSequence, TokenSequences, count_targets, evenly_spaced
 from megaplug.export import pruning
 from megaplug.export.branch_scales import BranchScales
 from megaplug.export.folding import take_gates_off
@@ -164,14 +163,18 @@ class _Recovery:
         options, recovered, healed = self._options, self._recovered, None
         wanted = dict.fromkeys(rounding_of(dtype, options) for dtype in options.dtypes)
         results = {}
-        if options.gates == "prune" or (self._trains_weights and self._has_more_to_learn()):
+        serves_every_type = options.gates == "prune" or self._has_more_to_learn()
+        learns_text = options.recover_distill_weight < 1 and recovered.texts.own
+        needs_healing = serves_every_type or (learns_text and options.lossy_dtypes)
+        if options.gates == "prune" or (needs_healing and self._trains_weights):
             healed, results[UNROUNDED] = self._result(UNROUNDED, None)
-            recovered.trained[UNROUNDED] = healed
         for rounding in wanted:
-            if rounding == UNROUNDED and not (healed or self._has_more_to_learn()):
+            if rounding == UNROUNDED and not serves_every_type:
                 log.info("A file of 8 bits or more loses too little to need a recovery.")
             elif rounding not in results and self._steps:
                 recovered.trained[rounding], results[rounding] = self._result(rounding, healed)
+        if healed and serves_every_type:
+            recovered.trained[UNROUNDED] = healed
         for rounding in (*wanted, UNROUNDED):
             for key, value in results.get(rounding, {}).items():
                 recovered.metrics.setdefault(key, value)  # those of the first type
@@ -211,15 +214,15 @@ class _Recovery:
         whole = self._trains_weights
         targets = self._targets(rounding)
         _choose_what_trains(student.model, whole, targets)
-        length = statistics.fmean(map(len, evenly_spaced(sequences, 256))) if steps else 0
-        tokens = steps * job.train.batch_size * length
+        sample = evenly_spaced(sequences, 256)
+        tokens = steps * job.train.batch_size * count_targets(sample) / max(len(sample), 1)
         technique = Rounding(targets, whole, steps, tokens, self._options.recover_lr_factor)
         steps *= any(weight.requires_grad for weight in student.model.parameters())
         teacher = self._open_teacher() if steps else None
         handle = training.build(context, student, [technique], teacher, steps, device)
         checkpoints = folder / "checkpoints"
         if targets and not training.newest_checkpoint(checkpoints):
-            log.info("Rounding to %s, with error feedback.", rounding)
+            log.info("Starting the recovery of %s.", rounding)
             batches = curvature_batches(context, student.model, sequences, device)
             start_with_feedback(technique, student.model, batches)
         else:  # there is nothing to round, or the checkpoint will replace every weight
