@@ -31,6 +31,8 @@ export:
   dtype: ${by_machine:{cpu:q8_0, gpu:iq4_nl}}
   # After a CPU's few steps, nothing beats dropping the gates.
   recover_steps: ${by_machine:{cpu:null, gpu:400}}
-  recover_rows: ${by_machine:{cpu:0, gpu:2048}}
-  recover_distill_weight: 0.5
+  # Text that the starting model writes gives back what the training has made it forget.
+  recover_teacher: training
+  recover_rows: ${by_machine:{cpu:0, gpu:4096}}
+  recover_distill_weight: 0.3
   heal_steps: ${by_machine:{cpu:20, gpu:null}}

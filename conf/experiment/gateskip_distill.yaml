@@ -20,4 +20,6 @@ gateskip:
   generated_rows: ${by_machine:{cpu:16, gpu:16384}}
 
 export:
+  recover_teacher: exported
+  recover_rows: ${by_machine:{cpu:0, gpu:2048}}
   recover_distill_weight: 1.0

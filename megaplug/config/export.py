@@ -38,8 +38,11 @@ class ExportConfig(Section):
     recover_trains: str = option("auto", choices=("auto", "weights", "scales"))
     """What the recovery trains. `scales` trains only the blocks' scales and the norms, in half the
     memory. `auto` is `weights`, or `scales` in a run with LoRA."""
+    recover_teacher: str = option("exported", choices=("exported", "training"))
+    """What the recovery is distilled from. `exported` is the model that you made. `training` keeps
+    the teacher that the run was trained with, if it had one, so the file forgets less."""
     recover_rows: int | None = option(None, at_least=0)
-    """The sequences that the model writes for its own recovery. If null, it writes enough for half
+    """The sequences that the teacher writes for the recovery. If null, it writes enough for half
     of the steps, or for all without data, up to 64 on a CPU and 16,384 on a GPU."""
     recover_distill_weight: float = option(1.0, above=0, at_most=1)
     """The weight of distillation in the recovery's loss. The rest is the cross-entropy on its

@@ -17,6 +17,8 @@ from megaplug.jobs.export import export
 from megaplug.jobs.generate import samples_before_training, write_samples
 from megaplug.jobs.prepare import PreparedJob
 from megaplug.jobs.recovery.stage import Recovered, recover
+from megaplug.jobs.recovery.teacher import Teacher
+from megaplug.jobs.teacher import teacher_context
 from megaplug.launch import launcher
 from megaplug.reporting.reporter import Reporter
 from megaplug.training.failures import explain_failures
@@ -32,7 +34,7 @@ def recover_on_all_ranks(
     if not prepared.recovers or is_unseen:
         return None
     with explain_failures(context.micro_batch_size):
-        return recover(context, prepared.data.train, device, prepared.settle_steps)
+        return _recover(context, prepared, device)
 
 
 def finish(
@@ -62,4 +64,11 @@ def finish(
 
 def _recover_alone(context: JobContext, prepared: PreparedJob, device: torch.device) -> Recovered:
     with launcher.group_of_one(device) if prepared.recovers else nullcontext():
-        return recover(context, prepared.data.train, device, prepared.settle_steps)
+        return _recover(context, prepared, device)
+
+
+def _recover(context: JobContext, prepared: PreparedJob, device: torch.device) -> Recovered:
+    options, teacher = context.job.export, None
+    if options.recover_teacher == "training" and options.steps and context.distill.weight:
+        teacher = Teacher(teacher_context(prepared.context))
+    return recover(context, prepared.data.train, device, prepared.settle_steps, teacher)

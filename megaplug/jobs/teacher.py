@@ -1,5 +1,6 @@
 """Works out whether a training job has a teacher, and checks one that `distill.teacher` names."""
 
+import dataclasses
 import logging
 
 from megaplug.base.causal_lm import CausalLM
@@ -33,6 +34,14 @@ def open_teacher(context: JobContext) -> tuple[ModelArguments, CausalLM, str]:
     meta_model = loading.build_meta_model(arguments, loading.load_config(arguments))
     attention = usable_attention(context.attention, meta_model, local_device(), context.dtype)
     return arguments, meta_model, attention
+
+
+def teacher_context(context: JobContext) -> JobContext:
+    """The same job with its teacher as the model. Without a named one, that is the job's own."""
+    if not context.distill.teacher:
+        return context
+    arguments, _, attention = open_teacher(context)
+    return dataclasses.replace(context.with_job(model=arguments), attention=attention)
 
 
 def check_teacher(context: JobContext) -> CausalLM:

@@ -31,28 +31,28 @@ _TINY = 1e-30
 @dataclass(frozen=True)
 class Curvature:
     inputs: Tensor  # (..., width, width)
-    outputs: Tensor  # (..., rows, rows)
+    outputs: Tensor | None  # (..., rows, rows), except for the head, which has too many
     tokens: int  # that it was measured on
 
     @staticmethod
     def stacked(parts: "Sequence[Curvature]") -> "Curvature":
-        inputs, outputs = [one.inputs for one in parts], [one.outputs for one in parts]
-        return Curvature(torch.stack(inputs), torch.stack(outputs), parts[0].tokens)
+        inputs = torch.stack([one.inputs for one in parts])
+        outputs = [one.outputs for one in parts if one.outputs is not None]
+        return Curvature(inputs, torch.stack(outputs) if outputs else None, parts[0].tokens)
 
 
 def measurable_layers(model: CausalLM) -> dict[str, nn.Module]:
-    """By the name of their weight. Stacked experts are out of sight, and the head is too large."""
-    head = model.get_output_embeddings()
-    return {
-        f"{name}.weight": module
-        for name, module in model.named_modules()
-        if type(module) in (nn.Linear, Conv1D) and module is not head
-    }
+    """By the name of their weight. Stacked experts are out of sight."""
+    names: dict[Any, str] = {weight: name for name, weight in model.named_parameters()}
+    linear = (module for module in model.modules() if type(module) in (nn.Linear, Conv1D))
+    return {names[module.weight]: module for module in linear}
 
 
-def sides_of(layer: Any) -> tuple[int, int]:
-    """How many inputs and outputs it has."""
+def sides_of(layer: Any, model: CausalLM) -> tuple[int, ...]:
+    """The sizes of its moments: how many inputs it has, and then how many outputs."""
     first, second = layer.weight.shape
+    if layer is model.get_output_embeddings():
+        return (second,)
     return (first, second) if isinstance(layer, Conv1D) else (second, first)
 
 
@@ -61,7 +61,7 @@ def measure_curvature(
 ) -> dict[str, Curvature]:
     """Over all ranks' batches. It leaves the model without gradients."""
     sums = {
-        name: [torch.zeros(side, side, device=device) for side in sides_of(layer)]
+        name: [torch.zeros(side, side, device=device) for side in sides_of(layer, model)]
         for name, layer in layers.items()
     }
 
@@ -83,8 +83,8 @@ def measure_curvature(
     tokens = int(distributed.all_reduce_sum(mine))
     found = {}
     for name in layers:  # one at a time, since a sum over ranks is a copy
-        inputs, outputs = map(distributed.all_reduce_sum, sums.pop(name))
-        found[name] = Curvature(inputs, outputs, tokens)
+        inputs, *outputs = map(distributed.all_reduce_sum, sums.pop(name))
+        found[name] = Curvature(inputs, outputs[0] if outputs else None, tokens)
     return found
 
 
@@ -96,7 +96,7 @@ def _add_tokens(moments: list[Tensor], inputs: Tensor, gradients: Tensor) -> Non
     typical = sizes.where(sizes > 0, torch.nan).log().nanmean().exp()  # padding has no size
     sizes = (sizes / typical).nan_to_num(0).clamp(max=LARGEST_SIZE)
     shares = (sizes + SQUARED_SHARE * sizes.square()).sqrt()
-    for moment, side, norm in zip(moments, sides, norms, strict=True):
+    for moment, side, norm in zip(moments, sides, norms, strict=False):
         scaled = side * (shares / norm.clamp(min=_TINY)).to(side.dtype)[:, None]
         scaled.nan_to_num_(0, 0, 0)  # the training that follows reports a loss that is not finite
         if scaled.is_cuda and scaled.dtype != torch.float32:

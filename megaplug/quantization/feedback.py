@@ -36,26 +36,37 @@ class _Side:
 def round_with_feedback(weights: Tensor, grid: Grid, curvature: Curvature) -> tuple[Scales, Tensor]:
     """`weights` are (stack, rows, width). Also returns the positions that round to their levels."""
     columns = _side(curvature.inputs, DAMPING["inputs"], curvature.tokens, grid.block_size)
-    rows = _side(curvature.outputs, DAMPING["outputs"], curvature.tokens, 1)
-    weights = _taken(_taken(weights, rows.order, 1), columns.order, 2)
+    weights = _taken(weights, columns.order, 2)
+    if curvature.outputs is None:
+        scales = _round_bands(weights, grid, columns, None)
+    else:
+        rows = _side(curvature.outputs, DAMPING["outputs"], curvature.tokens, 1)
+        weights, row_places = _taken(weights, rows.order, 1), rows.order.argsort()
+        scales = _round_bands(weights, grid, columns, rows.feedback)
+        scales = scales.mapped(lambda part: _taken(part, row_places, 1))
+        weights = _taken(weights, row_places, 1)
+    column_places = columns.order.argsort()
+    block_places = column_places[:, :: grid.block_size] // grid.block_size
+    scales = scales.mapped(lambda part: _taken(part, block_places, 2))
+    return scales, grid.grouped(_taken(weights, column_places, 2))
+
+
+def _round_bands(weights: Tensor, grid: Grid, columns: _Side, feedback: Tensor | None) -> Scales:
+    """Turns the weights into their positions, in place. `feedback` is that among the rows."""
     edges = {round(weights.shape[1] * (band / BANDS) ** BAND_GROWTH) for band in range(BANDS + 1)}
     bands = []
     for start, end in itertools.pairwise(sorted(edges)):
-        band, feedback = weights[:, start:end], rows.feedback[:, start:end]
+        band = weights[:, start:end]
         scales, positions, rounded = _round_band(band, grid, columns)
-        errors = torch.linalg.solve_triangular(
-            feedback[..., start:end].mT, band - rounded, upper=False, unitriangular=True
-        )
-        weights[:, end:].baddbmm_(feedback[..., end:].mT, errors, alpha=-1)
+        if feedback is not None:
+            own, later = feedback[:, start:end, start:end], feedback[:, start:end, end:]
+            errors = torch.linalg.solve_triangular(
+                own.mT, band - rounded, upper=False, unitriangular=True
+            )
+            weights[:, end:].baddbmm_(later.mT, errors, alpha=-1)
         band.copy_(positions)
         bands.append(scales)
-
-    row_places, column_places = rows.order.argsort(), columns.order.argsort()
-    block_places = column_places[:, :: grid.block_size] // grid.block_size
-    scales = Scales.joined(bands, 1).mapped(
-        lambda part: _taken(_taken(part, row_places, 1), block_places, 2)
-    )
-    return scales, grid.grouped(_taken(_taken(weights, row_places, 1), column_places, 2))
+    return Scales.joined(bands, 1)
 
 
 def _round_band(band: Tensor, grid: Grid, columns: _Side) -> tuple[Scales, Tensor, Tensor]:

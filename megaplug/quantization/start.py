@@ -34,10 +34,15 @@ def rounded_matrices(
     if not batches:
         return
     device = batches[0]["input_ids"].device
-    layers = {n: layer for n, layer in curvature.measurable_layers(model).items() if n in grids}
-    sides = {name: curvature.sides_of(layer) for name, layer in layers.items()}
-    sizes = {name: 4 * (inputs**2 + outputs**2) for name, (inputs, outputs) in sides.items()}
-    room = _room_on(device)
+    room, head = _room_on(device), model.get_output_embeddings()
+    head_fits = 4 * head.weight.numel() < STACK_SHARE * room
+    layers = {
+        name: layer
+        for name, layer in curvature.measurable_layers(model).items()
+        if name in grids and (layer is not head or (head_fits and grids[name].bits < 8))
+    }
+    sides = {name: curvature.sides_of(layer, model) for name, layer in layers.items()}
+    sizes = {name: 4 * sum(side**2 for side in sides[name]) for name in layers}
     passes = _runs_within(room, list(layers), sizes)
     for number, names in enumerate(passes, 1):
         log.info("Measuring the curvature, in pass %d of %d.", number, len(passes))

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from megaplug import load
 from megaplug.errors import ConfigError
 from megaplug.jobs.prepare import prepare_training
 from megaplug.jobs.resume import find_resume_state, require_same_inputs
@@ -62,6 +63,28 @@ def test_the_loss_is_the_divergence_from_the_named_teacher(keys, ranks, tmp_path
     resume = find_resume_state(later := RunFolder(tmp_path / "later"), job)
     with pytest.raises(ConfigError, match=r"distill\.teacher: the config or weights"):
         require_same_inputs(resume, prepare_training(job, later, resume).digests, job)
+
+
+@pytest.mark.parametrize(("is_named", "ranks"), [(True, 2), (False, 1)])
+def test_the_recovery_can_keep_the_teacher_of_the_training(keys, is_named, ranks, tmp_path):
+    keys += ("distill.weight=0.1", "optim.lr=3e-2", "export.enabled=true", "export.check=false")
+    keys += ("export.recover_steps=1", "export.recover_rows=0", "export.recover_distill_weight=1")
+    keys += (f"parallel.nproc={ranks}", *["distill.teacher=null"] * (not is_named))
+    (sequence,) = prepare_training(compose(*keys), RunFolder(tmp_path / "dry")).data.train
+    done = run("train", tmp_path / "run", "+experiment=gateskip", *keys).succeeded()
+
+    ids = torch.tensor(sequence).long()[None]
+    models = load(done.folder / "model"), teacher_model() if is_named else tiny.model()
+    own, taught = (model(ids).logits[0, :-1] for model in models)
+    expected = F.kl_div(own.log_softmax(-1), taught.softmax(-1), reduction="batchmean").item()
+    assert expected > 0.01
+    assert done.summary["export/recover_loss"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_run_without_a_teacher_is_not_pulled_back_by_its_recovery(keys, tmp_path):
+    keys += ("distill.weight=0", "export.enabled=true", "export.recover_steps=1")
+    done = run("train", tmp_path / "run", "+experiment=gateskip", *keys, "export.check=false")
+    assert "loses too little to need a recovery" in done.succeeded().output
 
 
 def test_a_teacher_that_does_not_fit_is_refused_before_any_weights_load(keys, tokenizer, tmp_path):

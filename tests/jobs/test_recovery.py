@@ -249,12 +249,14 @@ def test_what_is_learned_from_the_text_reaches_the_rounded_file(tmp_path, tokeni
     assert summary["export/recover_steps"] == 40 + 10
 
 
-def test_the_curvature_is_measured_on_prompts_longer_than_it_takes(tokenizer):
+@pytest.mark.parametrize(("trained", "sequences"), [(0, 8), (2**17, 16)])
+def test_the_curvature_is_measured_on_prompts_longer_than_it_takes(tokenizer, trained, sequences):
     job = SimpleNamespace(data=SimpleNamespace(seq_len=2048))
     context = SimpleNamespace(job=job, tokenizer=tokenizer, micro_batch_size=2)
     chat = np.array([~7] * 2000 + [8] * 48, np.int32)
-    batches = rounding.curvature_batches(context, tiny.model(), [chat] * 20, torch.device("cpu"))
-    assert sum(batch["counted_labels"] for batch in batches) == 8 * 1023
+    device = torch.device("cpu")
+    batches = rounding.curvature_batches(context, tiny.model(), [chat] * 20, device, trained)
+    assert sum(batch["counted_labels"] for batch in batches) == sequences * 1023
 
 
 def test_general_text_is_cut_to_a_short_context(tmp_path, tokenizer):

@@ -50,6 +50,7 @@ def test_each_side_of_the_curvature_lowers_the_cost(name):
     both = cost(rounded(weight, grid, inputs, outputs))
     assert (columns < 0.6 * neither).all()
     assert (both < 0.7 * columns).all()
+    assert (cost(rounded(weight, grid, inputs, None)) < 0.6 * neither).all()  # as for the head
 
 
 @pytest.mark.parametrize("name", ["IQ4_NL", "Q3_K", "Q4_K"])
@@ -86,6 +87,7 @@ def test_padding_adds_no_curvature_and_frozen_layers_have_theirs(family):
     for name, padded in measured([*rows, rows[0][:1]]).items():
         assert padded.inputs.trace() > 0
         torch.testing.assert_close(padded.inputs, whole[name].inputs, atol=1e-4, rtol=1e-3)
+        assert (padded.outputs is None) == (layers[name] is model.get_output_embeddings())
         torch.testing.assert_close(padded.outputs, whole[name].outputs, atol=1e-4, rtol=1e-3)
 
 

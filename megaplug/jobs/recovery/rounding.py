@@ -21,6 +21,8 @@ from megaplug.quantization.importance import Importance
 from megaplug.quantization.technique import Rounding, Target
 
 CURVATURE_TOKENS = {"cpu": 8192, "cuda": 2**18}
+# A wide model has use for more, and a long recovery can afford a share of its own tokens.
+TOKENS_PER_CHANNEL, CURVATURE_SHARE = 512, 1 / 8
 TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 4096}  # at most, since their logits are held whole
 
 
@@ -48,10 +50,16 @@ def start_with_feedback(technique: Rounding, model: CausalLM, batches: Sequence[
 
 
 def curvature_batches(
-    context: JobContext, model: CausalLM, training: Sequence[TokenSequence], device: torch.device
+    context: JobContext,
+    model: CausalLM,
+    training: Sequence[TokenSequence],
+    device: torch.device,
+    trained_tokens: float = 0,
 ) -> list[Batch]:
     """A sample of the recovery's text, filled up with general text if that is short."""
-    wanted, at_once = CURVATURE_TOKENS[device.type], TOKENS_AT_ONCE[device.type]
+    useful = TOKENS_PER_CHANNEL * model.get_input_embeddings().weight.shape[1]
+    afforded = min(useful, int(CURVATURE_SHARE * trained_tokens))
+    wanted, at_once = max(CURVATURE_TOKENS[device.type], afforded), TOKENS_AT_ONCE[device.type]
     shape = context.job.data.seq_len, wanted, model.config.vocab_size
     more = general_sequences("calibrating", context.tokenizer, *shape)
     order = np.random.default_rng(0).permutation(len(training))

@@ -1,6 +1,7 @@
 """The stage from top to bottom: settle, choose a start, prune, write text, and train each type."""
 
 import dataclasses
+import functools
 import gc
 import json
 import logging
@@ -23,16 +24,15 @@ from megaplug.config import ExportConfig, OptimConfig
 from megaplug.data.sequences import TokenSequence, TokenSequences, count_targets, evenly_spaced
 from megaplug.export import pruning
 from megaplug.export.branch_scales import BranchScales
-from megaplug.export.folding import take_gates_off
 from megaplug.export.saved import SavedModel
-from megaplug.jobs.build import open_model
 from megaplug.jobs.context import JobContext
 from megaplug.jobs.recovery import choosing, training
 from megaplug.jobs.recovery.choosing import Starts
 from megaplug.jobs.recovery.rounding import curvature_batches, start_with_feedback, targets_for
+from megaplug.jobs.recovery.teacher import Teacher
 from megaplug.jobs.recovery.texts import ExportTexts
 from megaplug.jobs.recovery.workspace import Workspace
-from megaplug.jobs.recovery.writing import PADDING, write_text
+from megaplug.jobs.recovery.writing import PADDING
 from megaplug.models.io.saving import gather_state
 from megaplug.quantization.importance import Importance, measure_importance
 from megaplug.quantization.technique import Rounding, Target
@@ -63,9 +63,16 @@ def rounding_of(dtype: str, config: ExportConfig) -> str:
 
 
 def recover(
-    context: JobContext, data: TokenSequences | None, device: torch.device, settle_steps: int = 0
+    context: JobContext,
+    data: TokenSequences | None,
+    device: torch.device,
+    settle_steps: int = 0,
+    teacher: Teacher | None = None,
 ) -> Recovered:
-    """Every rank must call it, in a process group if there are any steps to train."""
+    """Every rank must call it, in a process group if there are any steps to train.
+
+    Without a `teacher`, the model is distilled from itself as it was saved.
+    """
     job, options, began = context.job, context.job.export, time.perf_counter()
     saved = SavedModel.open(job.model)
     texts = ExportTexts.of(context, data, saved.meta_model(), device)
@@ -88,7 +95,8 @@ def recover(
         texts, starts, importance, workspace.path if workspace else None, {}, metrics
     )
     if workspace and options.trains:
-        _Recovery(context, recovered, whole, workspace, device).train_each_type()
+        teacher = teacher or Teacher.exported(context, whole, texts.choosing, device)
+        _Recovery(context, recovered, teacher, workspace, device).train_each_type()
     if settle_steps or recovered.trained:
         recovered.metrics["export/recover_time_s"] = time.perf_counter() - began
     return recovered
@@ -146,17 +154,15 @@ class _Recovery:
         self,
         context: JobContext,
         recovered: Recovered,
-        whole: SavedModel,
+        teacher: Teacher,
         workspace: Workspace,
         device: torch.device,
     ) -> None:
-        """`whole` is the best form without gates, and with all its layers."""
-        self._context, self._recovered, self._whole = context, recovered, whole
+        self._context, self._recovered, self._teacher = context, recovered, teacher
         self._workspace, self._device, self._options = workspace, device, context.job.export
         self._steps = self._options.steps
         self._trains_weights = self._options.trains_weights(context.job.lora.enabled)
-        self._is_gated = model_folder.saved_gates(whole.arguments) is not None
-        self._teacher_is_gated = self._is_gated and self._steps > 0 and self._gates_do_better()
+        self._is_gated = model_folder.saved_gates(context.job.model) is not None
 
     def train_each_type(self) -> None:
         """A model with something to learn is healed unrounded first. On a grid it barely moves."""
@@ -196,15 +202,7 @@ class _Recovery:
     def _has_more_to_learn(self) -> bool:
         """Whether the student differs from its teacher, or learns from the text, when unrounded."""
         learns_text = self._is_gated and self._options.recover_distill_weight < 1
-        return self._teacher_is_gated or learns_text
-
-    def _gates_do_better(self) -> bool:
-        """A short run's gates can do more harm than good, and the student must not learn that."""
-        context, texts, device = self._context, self._recovered.texts.choosing, self._device
-        gateless = choosing.losses_of(context, self._whole, texts, device)
-        model = context.load_model(context.dtype).to(device)
-        gated = [one.loss for one in choosing.scores_of(context, model, texts, device)]
-        return sum(gated) < sum(gateless)
+        return self._teacher.gateless is None or learns_text
 
     def _train(self, rounding: str, folder: Path, healed: SavedModel | None) -> None:
         context, device, steps, job = self._context, self._device, self._steps, self._context.job
@@ -218,12 +216,12 @@ class _Recovery:
         tokens = steps * job.train.batch_size * count_targets(sample) / max(len(sample), 1)
         technique = Rounding(targets, whole, steps, tokens, self._options.recover_lr_factor)
         steps *= any(weight.requires_grad for weight in student.model.parameters())
-        teacher = self._open_teacher() if steps else None
+        teacher = self._teacher.open() if steps else None
         handle = training.build(context, student, [technique], teacher, steps, device)
         checkpoints = folder / "checkpoints"
         if targets and not training.newest_checkpoint(checkpoints):
             log.info("Starting the recovery of %s.", rounding)
-            batches = curvature_batches(context, student.model, sequences, device)
+            batches = curvature_batches(context, student.model, sequences, device, tokens)
             start_with_feedback(technique, student.model, batches)
         else:  # there is nothing to round, or the checkpoint will replace every weight
             technique.start(student.model)
@@ -267,29 +265,10 @@ class _Recovery:
         count = self._options.recover_rows
         if count is None or not (count or texts.own):
             count = min(needed // 2 if texts.own else needed, MOST_WRITTEN[self._device.type])
-        tokens = self._workspace.text(lambda: self._write(count)) if count else ()
+        write = functools.partial(self._teacher.write, count, texts.calibrating, self._device)
+        tokens = self._workspace.text(write) if count else ()
         written = [row[row != PADDING] for row in tokens]
         return written + evenly_spaced(texts.own, max(needed - count, -(-needed // 2)))
-
-    def _write(self, count: int) -> Any:
-        teacher = self._context.load_model(self._context.dtype)
-        if not self._teacher_is_gated:
-            take_gates_off(teacher, self._whole.constants)
-        tokens = write_text(
-            self._context, teacher.to(self._device), count, self._recovered.texts.calibrating
-        )
-        del teacher
-        gc.collect()
-        torch.cuda.empty_cache()  # the caches are of a size that training has no use for
-        return tokens
-
-    def _open_teacher(self) -> Any:
-        context = self._context
-        if self._teacher_is_gated:
-            return open_model(
-                context.job.model, context.tokenizer, context.dtype, context.attention
-            )
-        return training.open_gateless(context, self._whole, context.dtype)
 
     def _targets(self, rounding: str) -> dict[str, Target]:
         if rounding == UNROUNDED:

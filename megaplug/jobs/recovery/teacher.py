@@ -1,0 +1,55 @@
+"""The model that a recovery is distilled from, and that writes its text."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from megaplug.attachment import model_folder
+from megaplug.data.sequences import TokenSequence
+from megaplug.export.folding import take_gates_off
+from megaplug.export.saved import SavedModel
+from megaplug.jobs.build import open_model
+from megaplug.jobs.context import JobContext
+from megaplug.jobs.recovery import choosing, training
+from megaplug.jobs.recovery.writing import write_text
+from megaplug.models.io.meta_model import MetaModel
+
+
+@dataclass(frozen=True)
+class Teacher:
+    context: JobContext  # whose model it is
+    gateless: SavedModel | None = None  # the student's own form, if it is no more than that
+
+    @classmethod
+    def exported(
+        cls, context: JobContext, whole: SavedModel, texts: choosing.Texts, device: torch.device
+    ) -> "Teacher":
+        """A short run's gates can do more harm than good, and the student must not learn that."""
+        if context.job.export.steps and model_folder.saved_gates(whole.arguments):
+            gateless = choosing.losses_of(context, whole, texts, device)
+            model = context.load_model(context.dtype).to(device)
+            gated = [one.loss for one in choosing.scores_of(context, model, texts, device)]
+            if sum(gated) < sum(gateless):
+                return cls(context)
+        return cls(context, whole)
+
+    def open(self) -> MetaModel:
+        context = self.context
+        if self.gateless is not None:
+            return training.open_gateless(context, self.gateless, context.dtype)
+        return open_model(context.job.model, context.tokenizer, context.dtype, context.attention)
+
+    def write(
+        self, count: int, words_from: Sequence[TokenSequence], device: torch.device
+    ) -> np.ndarray:
+        model = self.context.load_model(self.context.dtype)
+        if self.gateless is not None:
+            take_gates_off(model, self.gateless.constants)
+        tokens = write_text(self.context, model.to(device), count, words_from)
+        del model
+        gc.collect()
+        torch.cuda.empty_cache()  # the caches are of a size that training has no use for
+        return tokens
