@@ -236,7 +236,7 @@ def launch_linear(
         most = triton.cdiv(len(x), tiling.rows) * triton.cdiv(len(weight) * pair, tiling.columns)
         rows_kernel[(min(most, tiles.limits(x.device)[0]),)](
             *(x, weight, gate, bias, listed, out, len(x), *shape),
-            *(tiling.rows, tiling.columns, tiling.depth),
+            *tiling.shape,
             **tiling.options,
         )
     return out

@@ -5,6 +5,7 @@ before. Either way, what lies past an edge reads as zero.
 """
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,21 +68,19 @@ class Tiling:
 
         A kernel that `stores` a tile while it loads the next needs room for both.
         """
-        rows, dtype, shared_bytes = len(x), x.dtype, limits(x.device)[1]
-        if dtype == torch.float32:
+        rows = len(x)
+        if x.dtype == torch.float32:
             choices = [cls(16 if rows <= 16 else 64, 128, 32, 4, 3)]
         elif rows <= 64:
             choices = [cls(16 if rows <= 16 else 64, 128, 128, 4, 4)]
         else:
             choices = [cls(128, 256, 64, 8, 4), cls(128, 256, 64, 8, 3), cls(128, 128, 64, 8, 3)]
         choices += [cls(min(choices[0].rows, 64), 128, 32, 4, stages) for stages in (3, 2)]
-        room = (shared_bytes - _SPARE_BYTES) // dtype.itemsize
-        return next(
-            tiling
-            for tiling in choices
-            if tiling.stages * (tiling.rows + tiling.columns) * tiling.depth
-            <= room - stores * tiling.rows * tiling.columns
-        )
+        return first_to_fit(choices, x, stores)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.rows, self.columns, self.depth
 
     @property
     def options(self) -> dict[str, int]:
@@ -91,6 +90,16 @@ class Tiling:
         return descriptor_of(x, self.rows, self.depth), descriptor_of(
             weight, self.columns, self.depth
         )
+
+
+def first_to_fit(choices: Iterable[Tiling], x: Tensor, stores: bool = False) -> Tiling:
+    room = (limits(x.device)[1] - _SPARE_BYTES) // x.dtype.itemsize
+    return next(
+        tiling
+        for tiling in choices
+        if tiling.stages * (tiling.rows + tiling.columns) * tiling.depth
+        <= room - stores * tiling.rows * tiling.columns
+    )
 
 
 @functools.cache

@@ -21,6 +21,7 @@ import pytest
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512  # of sm_100
 MULTIPLYING = ("second_draw_kernel", "rows_kernel", "token_attention_kernel")
+ALL_MULTIPLY = ("sweep", "experts_triton")
 KERNELS = Path(__file__).parents[2] / "megaplug" / "kernels"
 
 
@@ -32,6 +33,7 @@ def launch_all(has_fp8):
         adamw_triton,
         cross_entropy_triton,
         distillation_triton,
+        experts_triton,
         head_loss_triton,
         kept_rows_triton,
         rescale_triton,
@@ -53,6 +55,11 @@ def launch_all(has_fp8):
         kept = weight[0], listed if rows > 1 else None
         kept_rows_triton.launch_linear(weight[:rows], weight[:512], None, *kept, gate)
     line = logits[0]
+    stack, sources, table = weight[:1024].view(2, 512, 512), labels[:512], listed.view(3, 3)
+    halves, inner = experts_triton.launch_swiglu(stack[0], [stack] * 2, line, sources, table)
+    experts_triton.launch_swiglu_backward(inner, stack, halves, line, sources, table)
+    experts_triton.launch_product(halves, [stack.mT] * 2, None, table)
+    experts_triton.launch_weight_gradient(halves, inner, sources, listed, False)
     scales = kept_rows_triton.launch_gate(weight[:8], line, line, line, labels[:8].bool())
     kept_rows_triton.launch_listing(scales)
     kept_rows_triton.launch_gating(weight[:8], weight[:8])
@@ -116,7 +123,9 @@ def test_kernels_compile_and_fit(compiled, capability):
     for name, shared_bytes, tensor_columns, uses_tensor_cores in built:
         assert shared_bytes <= SHARED_KIB[capability] * 1024, name
         assert tensor_columns <= TENSOR_MEMORY_COLUMNS, name
-        assert uses_tensor_cores == ("sweep" in name or name.endswith(MULTIPLYING)), name
+        assert uses_tensor_cores == (
+            any(part in name for part in ALL_MULTIPLY) or name.endswith(MULTIPLYING)
+        ), name
 
 
 def test_an_older_gpu_is_told_once_that_it_gets_the_reference(monkeypatch, caplog):

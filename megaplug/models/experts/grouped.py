@@ -6,7 +6,7 @@ transpose, and both are gathers: no gradient needs atomic additions, which are s
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,20 +18,37 @@ ALIGNMENT_BYTES = 16  # what grouped_mm asks of every row
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
+class Routes(NamedTuple):
+    order: Tensor  # row i is choice `order[i]`, of all n x k
+    sources: Tensor  # and so a copy of token `sources[i]`
+    slots: Tensor  # (n, k): each token's rows
+    ends: Tensor  # expert i's rows stop before row `ends[i]`
+
+    def by_row(self, weights: Tensor) -> Tensor:
+        """(n, k) -> (rows, 1)"""
+        rows: Tensor = _CopyOut.apply(weights.reshape(-1, 1), self.order, self.slots.view(-1, 1))
+        return rows
+
+    def added_back(self, rows: Tensor) -> Tensor:
+        mixed: Tensor = _AddBack.apply(rows, self.sources, self.slots)
+        return mixed
+
+
 def mix(tokens: Tensor, weights: Tensor, chosen: Tensor, count: int, experts: Experts) -> Tensor:
     """(n, hidden), and the (n, k) weights and numbers of `count` experts -> (n, width)."""
+    routes = sort_by_expert(chosen, count)
+    rows = _CopyOut.apply(tokens, routes.sources, routes.slots)
+    return routes.added_back(experts(rows, routes.ends, routes.by_row(weights)))
+
+
+def sort_by_expert(chosen: Tensor, count: int) -> Routes:
     narrow = torch.int16 if count < 2**15 else torch.int32  # sorting takes a pass for each byte
     in_order, order = chosen.flatten().to(narrow).sort(stable=True)
-    numbers = torch.arange(count, device=tokens.device, dtype=narrow)
+    numbers = torch.arange(count, device=chosen.device, dtype=narrow)
     ends = torch.searchsorted(in_order, numbers, right=True, out_int32=True)
     rows = torch.arange(len(order), device=order.device)
     slots = torch.empty_like(order).scatter_(0, order, rows)
-    sources, slots = order // chosen.shape[1], slots.view(chosen.shape)
-
-    row_weights = _CopyOut.apply(weights.reshape(-1, 1), order, slots.view(-1, 1))
-    outputs = experts(_CopyOut.apply(tokens, sources, slots), ends, row_weights)
-    mixed: Tensor = _AddBack.apply(outputs, sources, slots)
-    return mixed
+    return Routes(order, order // chosen.shape[1], slots.view(chosen.shape), ends)
 
 
 def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -51,7 +68,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 _uncompiled_grouped_mm = torch.compiler.disable(F.grouped_mm)  # the compiler knows it in bf16 only
 
 
-def _added(rows: Tensor, slots: Tensor) -> Tensor:
+def added(rows: Tensor, slots: Tensor) -> Tensor:
     gathered: Tensor = rows.index_select(0, slots.flatten()).unflatten(0, slots.shape)
     return gathered.sum(1, dtype=rows.dtype)  # autocast would widen it
 
@@ -66,14 +83,14 @@ class _CopyOut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _added(gradient, ctx.saved_tensors[0]), None, None
+        return added(gradient, ctx.saved_tensors[0]), None, None
 
 
 class _AddBack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sources: Tensor, slots: Tensor) -> Tensor:
         ctx.save_for_backward(sources)
-        return _added(rows, slots)
+        return added(rows, slots)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -9,7 +9,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from megaplug.models.k2_horizon.configuration import K2HorizonConfig
-from megaplug.models.k2_horizon.experts import K2HorizonRouter, StackedLinear, route, unbiased
+from megaplug.models.k2_horizon.experts import (
+    K2HorizonRouter,
+    StackedLinear,
+    routed_values,
+    unbiased,
+)
 from megaplug.models.k2_horizon.layers import GroupedRMSNorm, rotate
 
 _GATES = {
@@ -81,8 +86,4 @@ class Attention(nn.Module):
     def _values(self, hidden: Tensor) -> Any:
         if not self.routes_values:
             return self.v_proj(hidden)
-        return route(hidden.flatten(0, 1), self.v_router, self._weighted_values)
-
-    def _weighted_values(self, rows: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
-        values = F.silu(self.v_experts(rows, ends))
-        return values * weights.to(values.dtype)
+        return routed_values(hidden.flatten(0, 1), self.v_router, self.v_experts)

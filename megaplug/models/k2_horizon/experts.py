@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from megaplug.models.experts.grouped import Experts, grouped_linear, mix
+from megaplug.models.experts import fused
+from megaplug.models.experts.grouped import grouped_linear, mix
 from megaplug.models.experts.routing import RoutingRule
 from megaplug.models.k2_horizon.configuration import K2HorizonConfig
 
@@ -41,10 +42,19 @@ class StackedLinear(nn.Module):
         return grouped_linear(rows, self.weight, ends)
 
 
-def route(tokens: Tensor, router: K2HorizonRouter, experts: Experts) -> Tensor:
-    """(n, hidden) -> (n, width): the weighted sum of each token's experts."""
-    logits, weights, chosen = router(tokens)
-    return mix(tokens, weights, chosen, logits.shape[1], experts)
+def routed_values(tokens: Tensor, router: K2HorizonRouter, experts: StackedLinear) -> Tensor:
+    """(n, hidden) -> (n, width): the weighted sum of each token's value experts."""
+    _, weights, chosen = router(tokens)
+
+    def finish(values: Tensor, _: Tensor, row_weights: Tensor) -> Tensor:
+        return F.silu(values) * row_weights.to(values.dtype)
+
+    def run(rows: Tensor, ends: Tensor, row_weights: Tensor) -> Tensor:
+        return finish(experts(rows, ends), ends, row_weights)
+
+    if fused.applies(tokens, chosen, experts.weight):
+        return fused.linear_experts(tokens, weights, chosen, experts.weight, finish)
+    return mix(tokens, weights, chosen, len(experts.weight), run)
 
 
 class FeedForward(nn.Module):
@@ -84,5 +94,13 @@ class SparseFeedForward(nn.Module):
             self.shared_experts = FeedForward(config, width * config.num_shared_experts, unbiased)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        routed = route(hidden.flatten(0, -2), self.gate, self.experts).view(hidden.shape)
+        routed = self._routed(hidden.flatten(0, -2)).view(hidden.shape)
         return routed if self.shared_experts is None else routed + self.shared_experts(hidden)
+
+    def _routed(self, tokens: Tensor) -> Tensor:
+        (_, weights, chosen), experts = self.gate(tokens), self.experts
+        layers: list[Any] = [experts.down_proj, experts.gate_proj, experts.up_proj]
+        stacks = [layer.weight for layer in layers]
+        if fused.is_silu(experts.activation) and fused.applies(tokens, chosen, stacks[0]):
+            return fused.swiglu_experts(tokens, weights, chosen, *stacks)
+        return mix(tokens, weights, chosen, len(stacks[0]), experts)
