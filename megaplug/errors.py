@@ -36,6 +36,10 @@ class NotFiniteError(TrainingError):
     """Too many steps in a row had a loss or a gradient that was not finite."""
 
 
+class StepTooLargeError(TrainingError):
+    """Memory has run out in training, where a smaller micro-batch takes less."""
+
+
 class DivergedError(TrainingError):
     """Training has made the model useless."""
 

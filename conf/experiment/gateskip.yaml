@@ -12,7 +12,7 @@ data:
 train:
   steps: ${by_machine:{cpu:20, gpu:400}}
   batch_size: ${by_machine:{cpu:4, gpu:24}}
-  micro_batch_size: ${by_machine:{cpu:2, gpu:4, large_gpu:24}}
+  micro_batch_size: ${by_machine:{cpu:2, gpu:null}}
 
 gateskip:
   calibration_rows: ${by_machine:{cpu:16, gpu:192}}

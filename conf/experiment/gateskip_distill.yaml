@@ -7,13 +7,10 @@ defaults:
 
 model:
   freeze: [embedding]
-  chunkloss_plan:
-    chunk_size: ${by_machine:{cpu:1024, gpu:1024, large_gpu:4096}}
 
 train:
   steps: ${by_machine:{cpu:20, gpu:500}}
   batch_size: ${by_machine:{cpu:4, gpu:64}}
-  micro_batch_size: ${by_machine:{cpu:2, gpu:4, large_gpu:64}}
 
 gateskip:
   distill_weight: 1.0

@@ -18,7 +18,7 @@ data:
 train:
   steps: ${by_machine:{cpu:20, gpu:300}}
   batch_size: ${by_machine:{cpu:2, gpu:8}}
-  micro_batch_size: ${by_machine:{cpu:1, gpu:2, large_gpu:8}}
+  micro_batch_size: ${by_machine:{cpu:1, gpu:null}}
 
 gateskip:
   enabled: false

@@ -40,9 +40,9 @@ class LossArguments(Section):
 class ChunkLossPlanConfig(Section):
     apply_module: str = "lm_head"
     """The module path of the LM head. The default also finds a head of another name."""
-    chunk_size: int = option(1024, at_least=1)
+    chunk_size: int | None = option(None, at_least=1)
     """The tokens in one chunk of the loss. It changes memory and speed, and the result only by
-    rounding. 4096 is faster on a large GPU."""
+    rounding. If null, it is from 1,024 to 8,192, as the GPU's memory allows."""
 
 
 @dataclass

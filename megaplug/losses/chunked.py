@@ -18,6 +18,10 @@ from megaplug.kernels.head_loss import LogitRule, head_loss
 from megaplug.kernels.rescale import FP8_SIZE_STEP, rescaled
 from megaplug.losses.products import Fp8Products, Products, head_logits, product
 
+# Every chunk reads and writes the head's whole gradient, so larger ones are faster.
+CHUNK_SIZES = (1024, 2048, 4096, 8192)
+CHUNK_MEMORY_SHARE = 1 / 36
+
 
 @dataclass(frozen=True)
 class LossOptions:
@@ -31,7 +35,7 @@ def linear_cross_entropy(
     weight: Tensor,
     labels: Tensor,
     *,
-    chunk_size: int = 1024,
+    chunk_size: int | None = None,
     bias: Tensor | None = None,
     token_weights: Tensor | None = None,
     logit_scale: float = 1.0,
@@ -45,6 +49,7 @@ def linear_cross_entropy(
 
     Args:
         labels: may stay on the CPU. Otherwise the host waits once, to count the targets.
+        chunk_size: the tokens whose logits are held at once. If None, it suits the GPU's memory.
         bias: (vocab,), added to the logits.
         token_weights: (n,) factors on the tokens' losses. The divisor stays the number of targets.
         logit_scale: multiplies the logits, after the bias.
@@ -78,7 +83,7 @@ def weighted_cross_entropy(
     weight: Tensor,
     labels: Tensor,
     token_weights: Tensor,
-    chunk_size: int,
+    chunk_size: int | None,
     *,
     bias: Tensor | None = None,
     options: LossOptions | None = None,
@@ -95,6 +100,7 @@ def weighted_cross_entropy(
     device_type = hidden.device.type
     if torch.is_autocast_enabled(device_type):
         weight = weight.to(torch.get_autocast_dtype(device_type))
+    chunk_size = chunk_size or chunk_size_for(weight, distilled=teacher is not None)
     head = [None if part is None else part.to(weight.dtype) for part in (hidden, weight, bias)]
     if not torch.is_grad_enabled():
         head = [None if part is None else part.detach() for part in head]
@@ -109,6 +115,15 @@ def weighted_cross_entropy(
             teacher,
         )
     return total, losses, divergences
+
+
+def chunk_size_for(weight: Tensor, distilled: bool) -> int:
+    """Goes by the GPU's whole memory and not by what is free, so that a run can be repeated."""
+    if not weight.is_cuda:
+        return CHUNK_SIZES[0]
+    room = CHUNK_MEMORY_SHARE * torch.cuda.get_device_properties(weight.device).total_memory
+    token_bytes = len(weight) * (weight.element_size() + 8 * distilled)  # two fp32 logits more
+    return max(size for size in CHUNK_SIZES if size == CHUNK_SIZES[0] or size * token_bytes <= room)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -200,7 +215,7 @@ def _check(
     bias: Tensor | None,
     labels: Tensor,
     token_weights: Tensor,
-    chunk_size: int,
+    chunk_size: int | None,
 ) -> None:
     if hidden.ndim != 2 or hidden.shape[1:] != weight.shape[1:] or labels.shape != hidden.shape[:1]:
         raise ValueError(
@@ -213,5 +228,5 @@ def _check(
         raise ValueError(
             f"token_weights must be ({len(labels)},), not {tuple(token_weights.shape)}"
         )
-    if chunk_size < 1:
+    if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")

@@ -42,7 +42,8 @@ def should_capture(
         return False
     obstacles = {
         "it needs an NVIDIA GPU from Ampere on": not is_supported(device),
-        "it is captured on one rank only": distributed.world_size() > 1,
+        "on several ranks it needs train.cuda_graph=true": wanted is None
+        and distributed.world_size() > 1,
         "parallel.cpu_offload updates the weights on the host": parallel.cpu_offload,
         "a model's own code may keep state that a graph would freeze": wanted is None
         and any(map(_has_own_code, models)),

@@ -7,6 +7,9 @@ micro-batch's forward and backward pass, and the update.
 A graph fixes shapes and addresses. So each shape of step gets a graph with inputs of its own, into
 which later batches and scalars are copied. The first step of a shape runs as usual and compiles
 what it needs, the second is a rehearsal, and the third is captured. A rare shape never is.
+
+NCCL wants a collective captured on all ranks or on none. So a step's shape is that of every rank's
+micro-batches, and the ranks give up together.
 """
 
 import functools
@@ -20,7 +23,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megaplug.attachment.handle import Handle
-from megaplug.base import cuda_graphs
+from megaplug.base import cuda_graphs, distributed
 from megaplug.base.metrics import DeviceMetrics
 from megaplug.data.batches import Batch, bucketed
 from megaplug.errors import TrainingError
@@ -90,9 +93,11 @@ class CapturedStep:
             return output
 
     def _shape_to_capture(self, micro_batches: Sequence[Batch]) -> _Shape | None:
-        if not all(batch.get("counted_labels") for batch in micro_batches):
+        mine = tuple(getattr(value, "shape", value) for value in tree_leaves(micro_batches))
+        has_targets = all(batch.get("counted_labels") for batch in micro_batches)
+        key, all_have = zip(*distributed.all_gather([hash(mine) % 2**53, has_targets]), strict=True)
+        if not all(all_have):
             return None  # the host looks into such a batch
-        key = tuple(getattr(value, "shape", value) for value in tree_leaves(micro_batches))
         if (shape := self._shapes.get(key)) is None:
             self._shapes[key] = _Shape()
             waiting = [seen for seen, one in self._shapes.items() if one.graph is None]
@@ -102,9 +107,11 @@ class CapturedStep:
 
     def _rehearse(self, step: Callable[[], StepOutput], micro_batches: int) -> StepOutput:
         output, is_capturable = cuda_graphs.rehearse(step)
-        if not is_capturable:
+        lacks = [not is_capturable, not self._has_memory(micro_batches)]
+        needs_host, lacks_memory = distributed.all_reduce_max(lacks)
+        if needs_host:
             self._give_up("the host takes part in this model's step")
-        elif not self._has_memory(micro_batches):
+        elif lacks_memory:
             self._give_up("it needs memory of its own, and the GPU has too little left")
         return output
 

@@ -99,8 +99,10 @@ class Failures:
 
 
 @contextmanager
-def explain_failures(micro_batch_size: int) -> Iterator[None]:
-    """Turns running out of memory, or a failure of the compiler, into an error with a remedy."""
+def explain_failures(
+    micro_batch_size: int, kind: type[TrainingError] = TrainingError
+) -> Iterator[None]:
+    """Gives a remedy for a failure of the compiler, or for running out of memory, as `kind`."""
     try:
         yield
     except BackendCompilerFailed as error:
@@ -112,7 +114,7 @@ def explain_failures(micro_batch_size: int) -> Iterator[None]:
         if not (on_gpu or isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
             raise
         more = " If the weights do not fit, use more GPUs or parallel.cpu_offload=true." * on_gpu
-        raise TrainingError(
+        raise kind(
             f"The {'GPU' if on_gpu else 'machine'} is out of memory. Lower train.micro_batch_size "
             f"(now {micro_batch_size}) or data.seq_len, or set model.enable_chunk_loss=true or "
             f"train.recompute=true. distill.weight=0 needs no teacher.{more}"
