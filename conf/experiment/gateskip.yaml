@@ -33,6 +33,6 @@ export:
   recover_steps: ${by_machine:{cpu:null, gpu:400}}
   # Text that the starting model writes gives back what the training has made it forget.
   recover_teacher: training
-  recover_rows: ${by_machine:{cpu:0, gpu:4096}}
-  recover_distill_weight: 0.3
+  recover_rows: ${by_machine:{cpu:0, gpu:null}}
+  recover_distill_weight: 0.5
   heal_steps: ${by_machine:{cpu:20, gpu:null}}

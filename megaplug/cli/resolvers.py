@@ -6,23 +6,17 @@ from typing import Any
 
 from megaplug.config.gateskip import WARMUP_SHARE, GateSkipConfig
 
-LARGE_GPU_GIB = 36
-
 
 def machine_size() -> str:
-    """Returns `cpu`, `gpu` or `large_gpu`. The number of ranks plays no part, to change no loss."""
+    """Returns `cpu` or `gpu`. The number of ranks plays no part, to change no loss."""
     import torch
 
-    if not torch.cuda.is_available():
-        return "cpu"
-    memory_gib = torch.cuda.get_device_properties(0).total_memory / 2**30
-    return "large_gpu" if memory_gib >= LARGE_GPU_GIB else "gpu"
+    return "gpu" if torch.cuda.is_available() else "cpu"
 
 
 def by_machine(choices: Mapping[str, Any]) -> Any:
-    """`${by_machine:{cpu: 2, gpu: 8, large_gpu: 24}}`, where `large_gpu` defaults to `gpu`."""
-    size = machine_size()
-    return choices["gpu" if size == "large_gpu" and size not in choices else size]
+    """`${by_machine:{cpu: 2, gpu: 8}}`"""
+    return choices[machine_size()]
 
 
 def share_of(share: float, steps: object) -> int:

@@ -14,11 +14,11 @@ from megaplug.kernels import tiles
 from megaplug.kernels.experts import TILE_ROWS
 from megaplug.kernels.tiles import LOG2_E, Tiling
 
-# For each kernel, the fastest on an H200, and then those that need less shared memory.
+# For each kernel, a fast one on an H200, and then those that need less shared memory.
 _SMALL = (Tiling(TILE_ROWS, 128, 64, 8, 3), Tiling(TILE_ROWS, 128, 32, 8, 3))
 TILINGS = {
-    "product": (Tiling(TILE_ROWS, 256, 64, 8, 3), *_SMALL),
-    "swiglu": (Tiling(TILE_ROWS, 256, 64, 8, 3), *_SMALL),
+    "product": (Tiling(TILE_ROWS, 256, 64, 8, 4), *_SMALL),
+    "swiglu": (Tiling(TILE_ROWS, 256, 64, 8, 4), *_SMALL),
     "swiglu_backward": _SMALL,
     "weight_gradient": (Tiling(128, 256, 64, 8, 3), *_SMALL),
 }

@@ -23,7 +23,6 @@ from megaplug.kernels.tiles import LOG2_E, Tiling, aligned_empty, limits, logits
 
 POOL_SHARE = 5  # a row's pool holds a fifth of the vocabulary
 SMALLEST_POOL = 2048
-LEAST_IN_ALL_POOLS = 2**18  # so a tiny batch never needs the second sweep, which costs two launches
 LOWEST_LOG = -87.0  # under this, fp32 has no mass to give a token
 TALLY_TILES = 32
 _UNIT = tl.constexpr(2.0**40)  # the best token's mass, which leaves room to add 2^23 of them
@@ -296,8 +295,7 @@ def launch(
     tiling = Tiling.of(normed)
     operands, tiles = tiling.operands(normed, weight), triton.cdiv(vocab, tiling.columns)
     pooled = min_p > 0
-    ample = min(vocab, LEAST_IN_ALL_POOLS // batch)
-    capacity = max(SMALLEST_POOL, vocab // POOL_SHARE, ample) if pooled else 0
+    capacity = max(SMALLEST_POOL, vocab // POOL_SHARE) if pooled else 0
     log_min_p = max(math.log(min_p), LOWEST_LOG) if pooled else LOWEST_LOG
     scalars = (capacity, 1 / temperature, temperature * log_min_p)
 

@@ -17,7 +17,7 @@ from tests import tiny
 from tests.commands import SCRIPTS, compose, run
 
 
-@pytest.mark.parametrize("size", ["cpu", "gpu", "large_gpu"])
+@pytest.mark.parametrize("size", ["cpu", "gpu"])
 @pytest.mark.parametrize("overrides", [(), ("train.steps=1",), ("train.steps=5000",)])
 def test_the_experiment_reaches_its_budget_at_any_size(monkeypatch, size, overrides):
     monkeypatch.setattr(resolvers, "machine_size", lambda: size)

@@ -92,7 +92,6 @@ def test_a_full_pool_changes_no_bit(launch, device, dtype, monkeypatch, min_p):
     weight, u = (torch.randn(900, 32) / 6).to(device, dtype), torch.rand(70).to(device)
     roomy = launch(x, weight, u, 1.0, min_p)
     monkeypatch.setattr(sampler_triton, "SMALLEST_POOL", 1)
-    monkeypatch.setattr(sampler_triton, "LEAST_IN_ALL_POOLS", 1)
 
     tokens, aux = launch(x, weight, u, 1.0, min_p)
 

@@ -37,7 +37,7 @@ def swiglu_experts(
     routes = sort_by_expert(chosen, len(down))
     row_weights = routes.by_row(weights).float()[:, 0]
     where = routes.sources, routes.slots, routes.ends
-    mixed: Tensor = _SwiGLU.apply(tokens, row_weights, *where, down, *ups)
+    mixed: Tensor = _SwiGLU.apply(tokens, row_weights, *where, down, *(*ups, None)[:2])
     return mixed
 
 
@@ -65,10 +65,12 @@ class _SwiGLU(torch.autograd.Function):
         slots: Tensor,
         ends: Tensor,
         down: Tensor,
-        *ups: Tensor,
+        first: Tensor,
+        second: Tensor | None,  # PyTorch 2.11's compiler misplaces the arguments before a *rest
     ) -> Tensor:
+        ups = [first] if second is None else [first, second]
         table = kernels.tile_table(ends, len(sources))
-        halves, inner = kernels.swiglu(tokens, list(ups), row_weights, sources, table)
+        halves, inner = kernels.swiglu(tokens, ups, row_weights, sources, table)
         where = sources, slots, ends, table
         ctx.save_for_backward(tokens, row_weights, halves, inner, *where, down, *ups)
         return added(kernels.product(inner, [down], None, table), slots)
@@ -87,10 +89,10 @@ class _SwiGLU(torch.autograd.Function):
         for_stacks = [
             kernels.weight_gradient(left, right, sources, ends, gathers_left) if wanted else None
             for (left, right, gathers_left), wanted in zip(
-                sides, ctx.needs_input_grad[5:], strict=True
+                sides, ctx.needs_input_grad[5:], strict=False
             )
         ]
-        return added(for_rows, slots), for_row_weights, None, None, None, *for_stacks
+        return added(for_rows, slots), for_row_weights, None, None, None, *(*for_stacks, None)[:3]
 
 
 class _Linear(torch.autograd.Function):
