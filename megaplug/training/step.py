@@ -7,8 +7,10 @@ that tensor. Clipping and skipping are decided on the device, so nothing in a st
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from megaplug.attachment.handle import Handle
+from megaplug.base import distributed
 from megaplug.base.async_copy import to_device
 from megaplug.base.metrics import DeviceMetrics
 from megaplug.data.batches import Batch
@@ -32,7 +34,9 @@ def train_step(
     max_grad_norm: float | None,
 ) -> list[DeviceMetrics]:
     handle.begin_step(micro_batches, scalars)
-    for batch in micro_batches:
+    for number, batch in enumerate(micro_batches, 1):
+        if isinstance(handle.model, FSDPModule) and distributed.world_size() > 1:
+            handle.model.set_requires_all_reduce(number == len(micro_batches))  # among replicas
         handle.model(**batch, use_cache=False).loss.backward()
     for technique in handle.techniques:
         technique.before_update()

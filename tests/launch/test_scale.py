@@ -61,7 +61,7 @@ def saving_in_small_parts():
 
 def test_hybrid_sharding_with_offload_and_recomputation_saved_in_parts(job, alone, tmp_path):
     keys = ("parallel.nproc=4", "parallel.replicas=2", "parallel.cpu_offload=true")
-    keys += ("train.recompute=true",)
+    keys += ("train.recompute=true", "train.micro_batch_size=1")
     done = start("train", tmp_path / "run", *job, *keys, before=saving_in_small_parts).wait()
     assert_agrees(done.succeeded(), alone)
     assert "loads them whole" not in done.output
