@@ -25,10 +25,12 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from megaplug.base.redaction import names_a_secret, redacted
+from megaplug.base.stopwatch import Stopwatch
 from megaplug.cli import overrides, secrets, sweeps
 from megaplug.cli.groups import CONF, register
 from megaplug.config import JobConfig
 from megaplug.config.checking import is_target
+from megaplug.data.sources.source import require_files
 from megaplug.errors import ConfigError, MegaplugError, Stopped
 from megaplug.launch import signals
 from megaplug.reporting.console import console
@@ -73,6 +75,7 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
     def run(composed: DictConfig) -> float | None:
+        stopwatch = Stopwatch()
         register()  # a launcher may have brought this function to a new process
         if swept := (hydra_cfg := HydraConfig.get()).mode == RunMode.MULTIRUN:
             direction = hydra_cfg.sweeper.get("direction")
@@ -82,7 +85,7 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
                 job = to_job(composed)
                 if swept:
                     sweeps.name_in_wandb(job, hydra_cfg, typed)
-                return _start(command, job, hydra_cfg, program)
+                return _start(command, job, hydra_cfg, program, stopwatch)
         except Exception as error:
             # Caught here, so that a sweep's other jobs still run, and Hydra adds no line.
             if swept:
@@ -163,14 +166,20 @@ def _config_flags() -> list[str]:
     return [f"--config-{name}={flags[name]}" for name in ("dir", "name", "path") if flags[name]]
 
 
-def _start(command: str, job: JobConfig, hydra_cfg: HydraConf, program: list[str]) -> float | None:
+def _start(
+    command: str, job: JobConfig, hydra_cfg: HydraConf, program: list[str], stopwatch: Stopwatch
+) -> float | None:
     """Runs one job, and returns its objective for a sweeper."""
+    if command == "train" and "RANK" not in os.environ:  # other ranks would wait for this one
+        require_files(job.data.train, "data.train")
+        require_files(job.data.eval, "data.eval")
     # These bring torch, which `--help` and a wrong value do not wait for.
     gc.disable()  # collecting during these imports finds nothing, and slows them by a third
     from megaplug.jobs import saved_model, train
     from megaplug.launch import launcher
 
     gc.enable()
+    stopwatch.lap("importing")
 
     folder, swept = Path(hydra_cfg.runtime.output_dir), hydra_cfg.mode == RunMode.MULTIRUN
     if not launcher.join_submitit() and swept and launcher.launched_externally():
@@ -182,7 +191,8 @@ def _start(command: str, job: JobConfig, hydra_cfg: HydraConf, program: list[str
         own = overrides.raw_overrides(hydra_cfg.overrides.task)
         hydras = overrides.raw_overrides(hydra_cfg.overrides.hydra)
         searched = [one for one in hydras if "hydra.searchpath=" in one]
-        train.run(job, folder, functools.partial(_resume_command, [*program, *own, *searched]))
+        resuming = functools.partial(_resume_command, [*program, *own, *searched])
+        train.run(job, folder, resuming, stopwatch)
     elif launcher.is_first_process():  # the other commands use one device
         saved_model.run(command, job, folder)
     searches = swept and hydra_cfg.runtime.choices["hydra/sweeper"] != "basic"

@@ -13,6 +13,7 @@ from megaplug.attachment import model_folder
 from megaplug.attachment.attach import attach
 from megaplug.attachment.handle import Handle
 from megaplug.base.causal_lm import CausalLM
+from megaplug.base.stopwatch import Stopwatch
 from megaplug.config import (
     ChunkLossPlanConfig,
     DistillConfig,
@@ -48,6 +49,7 @@ class JobContext:
     # Only a training job has these.
     distill: DistillConfig = field(default_factory=lambda: DistillConfig(weight=0))
     special_tokens: Sequence[int] = ()  # those that the training text has
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def batches(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[Batch]:
         return micro_batches(sequences, self.micro_batch_size, device)

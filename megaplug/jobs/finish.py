@@ -47,19 +47,23 @@ def finish(
         if job.eval.enabled:
             before = samples_before_training(prepared.context, device)
             gc.collect()
+            context.stopwatch.lap("sampling")
             handle = context.attach_to_score(context.load_model(context.dtype).to(device))
             if data.eval:
                 reporter.record({"eval/overlap": data.overlap})
                 evaluate(context, handle, data.eval, reporter)
+                context.stopwatch.lap("scoring")
             write_samples(context, handle.model, reporter, before)
             del handle
             gc.collect()
+            context.stopwatch.lap("sampling")
         serving.write_cards(context, reporter.summary)
         if prepared.export_unsupported_reason:
             reporter.record({"export/skipped": prepared.export_unsupported_reason})
         elif job.export.enabled:
             made = made or _recover_alone(context, prepared, device)
             export(context, made, data.eval, device, reporter)
+            context.stopwatch.lap("exporting")
 
 
 def _recover_alone(context: JobContext, prepared: PreparedJob, device: torch.device) -> Recovered:

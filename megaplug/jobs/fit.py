@@ -49,6 +49,11 @@ def fit(
     batches = prepared.data.steps(job.train, context.micro_batch_size, done, handle.model.device)
     callbacks = _callbacks(prepared, handle)
 
+    def report(metrics: Metrics) -> None:
+        assert reporter is not None
+        reporter.step(metrics)
+        context.stopwatch.lap("first_step" if metrics["step"] == resume.step + 1 else "training")
+
     with training_kernels(handle, job.data.packing), signals.defer_signals() as signal:
         describe = functools.partial(_describe_checkpoint, prepared, summary, reporter)
         checkpointer = Checkpointer(
@@ -66,7 +71,7 @@ def fit(
             job.train.steps,
             job.optim,
             callbacks=callbacks,
-            report=reporter.step if reporter else None,
+            report=report if reporter else None,
             checkpointer=checkpointer,
             max_bad_steps=job.train.max_bad_steps,
             failures=failures,
@@ -91,8 +96,10 @@ def _start(prepared: PreparedJob, handle: Handle) -> Metrics:
         metrics["eval/perplexity_before"] = before.perplexity
         if general is not None:
             metrics["eval/general_perplexity_before"] = general.perplexity
+        context.stopwatch.lap("scoring")
     to_prime_on = None if checkpoint else data.train
     gates.start_schedule(handle, context.job.gateskip, to_prime_on, context.micro_batch_size)
+    context.stopwatch.lap("priming" if handle.gates else "loading")
     return metrics
 
 

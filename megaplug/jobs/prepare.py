@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from megaplug.base.causal_lm import CausalLM
+from megaplug.base.stopwatch import Stopwatch
 from megaplug.config import JobConfig, LoraConfig, LossArguments, ModelArguments, ParallelConfig
 from megaplug.data.corpus import require_scorable
 from megaplug.data.overlap import overlap_share
@@ -72,7 +73,10 @@ class PreparedJob:
 
 
 def prepare_training(
-    job: JobConfig, folder: RunFolder, resume: ResumeState | None = None
+    job: JobConfig,
+    folder: RunFolder,
+    resume: ResumeState | None = None,
+    stopwatch: Stopwatch | None = None,
 ) -> PreparedJob:
     resume, world_size = resume or ResumeState(), count_ranks(job.parallel.nproc)
     _check_ranks(world_size, job.parallel, job.train.batch_size, job.model.loss_cfg)
@@ -81,7 +85,7 @@ def prepare_training(
     check_targets(job.callbacks)
     distill = resolve_distillation(job.distill, job.gateskip, job.model.from_scratch)
     context, meta_model = make_context(job, folder, world_size)
-    context = dataclasses.replace(context, distill=distill)
+    context = dataclasses.replace(context, distill=distill, stopwatch=stopwatch or Stopwatch())
     _dry_run(context, meta_model)
     if reason := export_unsupported_reason(context, meta_model) if job.export.enabled else None:
         log.warning("This run will write model/ but no GGUF: %s.", reason)

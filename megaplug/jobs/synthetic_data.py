@@ -87,6 +87,7 @@ def generate_sequences(
     torch.cuda.empty_cache()  # the caches are of a size that training has no use for
     tokens = distributed.all_reduce_sum(torch.from_numpy(tokens)).numpy()
     joules = float(distributed.all_reduce_sum(torch.tensor(metered.joules, dtype=torch.float64)))
+    context.stopwatch.lap("writing")
     metrics = energy_metrics("generated_rows", joules, count * config.max_new_tokens)
     return list(tokens), metrics | {"train/generating_time_s": time.perf_counter() - began}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from megaplug.base.callback import Metrics
+from megaplug.base.stopwatch import Stopwatch
 from megaplug.config import JobConfig
 from megaplug.errors import StepTooLargeError
 from megaplug.jobs import run_setup
@@ -26,7 +27,12 @@ from megaplug.training.failures import Failures, explain_failures
 log = logging.getLogger(__name__)
 
 
-def run(job: JobConfig, path: Path, command: run_setup.ResumeCommand | None = None) -> None:
+def run(
+    job: JobConfig,
+    path: Path,
+    command: run_setup.ResumeCommand | None = None,
+    stopwatch: Stopwatch | None = None,
+) -> None:
     """Checks the whole job before any weights load, and then starts the ranks."""
     with (
         launcher.join_external_group(job.parallel),
@@ -36,7 +42,7 @@ def run(job: JobConfig, path: Path, command: run_setup.ResumeCommand | None = No
             run_setup.confirm_finished(job, folder, resume)
             return
         with run_setup.logging_if(launcher.is_first_process(), folder):
-            prepared = prepare_training(job, folder, resume)
+            prepared = prepare_training(job, folder, resume, stopwatch)
             run_setup.record_run(prepared)
         with run_setup.explain_how_to_resume(command, folder):
             while not _launch(prepared):
@@ -72,6 +78,7 @@ def _with_half_the_micro_batch(prepared: PreparedJob) -> PreparedJob:
 def _run_rank(prepared: PreparedJob, device: torch.device) -> None:
     """Every rank trains and recovers. Rank 0 then evaluates and exports alone."""
     with run_setup.on_rank(prepared):
+        prepared.context.stopwatch.lap("preparing")
         prepared, summary = with_synthetic_data(prepared, device)
         with run_setup.reporting(prepared) as reporter:
             if not prepared.resume.trained:
@@ -81,6 +88,7 @@ def _run_rank(prepared: PreparedJob, device: torch.device) -> None:
             launcher.leave_group()
             if reporter is not None:
                 finish(prepared, made, device, reporter)
+                reporter.record(prepared.context.stopwatch.metrics())
 
 
 def _train(
@@ -90,6 +98,8 @@ def _train(
     size = context.micro_batch_size
     with explain_failures(size):
         handle = build_model(context, device)
+    context.stopwatch.lap("loading")
     with explain_failures(size, StepTooLargeError), Failures(timeout) as failures:
         summary = fit(prepared, handle, summary, reporter, failures)
         save_model(prepared, handle, summary, reporter, failures)
+    context.stopwatch.lap("saving")

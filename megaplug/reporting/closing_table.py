@@ -21,6 +21,7 @@ def sections_of(summary: Mapping[str, Any]) -> dict[str, list[Line]]:
         "Quality": list(_quality(summary)),
         "GGUF files": list(_ggufs(summary)),
         "Compute": list(_compute(summary)),
+        "Time": list(_time(summary)),
         "Budgets, against the same weights without gates": list(_budget_curve(summary)),
     }
     return {title: lines for title, lines in sections.items() if lines}
@@ -156,6 +157,17 @@ def _energy(summary: Mapping[str, Any]) -> Iterator[Line]:
     for work in ("generated_rows", "generation"):
         if joules := summary.get(f"energy/{work}_joules_per_token"):
             yield work.replace("_", " "), cost(joules, summary[f"energy/{work}_kwh"])
+
+
+def _time(summary: Mapping[str, Any]) -> Iterator[Line]:
+    """The longest stages first."""
+    stages = {key[5:-2]: seconds for key, seconds in summary.items() if key.startswith("time/")}
+    longest, total = sorted(stages, key=stages.__getitem__, reverse=True), sum(stages.values())
+    shown = [stage for stage in longest if stages[stage] >= max(0.5, total / 100)]
+    if shown:
+        yield "in all", f"{total:,.0f} s"
+    for stage in shown:
+        yield stage.replace("_", " "), f"{stages[stage]:,.0f} s"
 
 
 def _budget_curve(summary: Mapping[str, Any]) -> Iterator[Line]:

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -143,3 +144,11 @@ def test_help_does_not_import_torch(tmp_path):
     assert "+experiment=gateskip" in done.stdout
     assert "hydra" in done.stderr
     assert "torch" not in done.stderr
+
+
+@pytest.mark.parametrize("key", ["data.train", "data.eval"])
+def test_a_missing_file_is_reported_before_transformers_is_imported(tmp_path, key):
+    command = [sys.executable, "-X", "importtime", SCRIPTS / "train.py", "+experiment=gateskip"]
+    done = subprocess.run([*command, f"{key}=no.txt"], cwd=tmp_path, capture_output=True, text=True)
+    assert f"Error: {key}: no file is found at 'no.txt'" in done.stderr
+    assert "| transformers" not in re.sub(" +", " ", done.stderr)

@@ -36,7 +36,7 @@ from tests.commands import (
 from tests.training.test_checkpoints import overwrite
 
 STEPS = 24
-TIMED = re.compile("tokens_per_s|tflops|memory|time_s")
+TIMED = re.compile("tokens_per_s|tflops|memory|time_s|^time/")
 DROPOUT = "model.attention_dropout=0.1"
 
 

@@ -4,6 +4,7 @@ import gzip
 import importlib.util
 import json
 import math
+import re
 
 import gguf
 import pytest
@@ -74,6 +75,13 @@ def test_the_model_learns_and_keeps_its_budget(trained):
     )
     for step in trained.metrics:
         assert step["train/loss"] == pytest.approx((step["train/ce"] + step["train/kl"]) / 2)
+
+
+def test_the_stages_times_add_up_and_are_shown(trained):
+    stages = {key[5:-2]: s for key, s in trained.summary.items() if key.startswith("time/")}
+    assert list(stages)[:3] == ["importing", "preparing", "loading"]
+    assert {"priming", "first_step", "training", "saving", "sampling", "exporting"} < stages.keys()
+    assert re.search(rf"Time\n +in all +{sum(stages.values()):.0f} s\n", trained.output)
 
 
 def test_packing_recomputation_and_a_trace_on_two_ranks(job, tmp_path):

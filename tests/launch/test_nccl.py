@@ -107,7 +107,9 @@ def test_two_ranks_train_as_one_does(tmp_path, tokenizer, text, family, keys, wi
 
 def test_hybrid_sharding_on_four(tmp_path, tokenizer, text):
     keys = job_for("llama", tmp_path, tokenizer, text)
-    one, four = on_one_and_on(4, tmp_path, keys, ["parallel.replicas=2", "train.micro_batch_size=2"])
+    one, four = on_one_and_on(
+        4, tmp_path, keys, ["parallel.replicas=2", "train.micro_batch_size=2"]
+    )
     assert_agree(four, one)
 
 

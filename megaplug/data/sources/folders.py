@@ -37,9 +37,7 @@ def find_files(name: str, fields: Fields, without: Collection[Path]) -> dict[Pat
         if suffix_of(path) not in KINDS:
             raise DataError(f"cannot read {path}, a {suffix_of(path)} file. {_ALLOWED}")
         return {path: kind_of(path, fields)}
-    files = _matching(path) if name else []
-    if not files:
-        raise DataError(f"no file is found at {name!r}. {_ALLOWED}")
+    files = files_at(name)
     kinds = {file: kind for file in files if (kind := _kind_in_a_folder(file, fields))}
     if not kinds:
         raise DataError(f"{name} holds only files such as {files[0].name}. {_ALLOWED}")
@@ -55,6 +53,14 @@ def find_files(name: str, fields: Fields, without: Collection[Path]) -> dict[Pat
     if len(kept) < len(data):
         log.info("Left %d files of data.eval out of the training.", len(data) - len(kept))
     return kept
+
+
+def files_at(name: str) -> list[Path]:
+    """Every file that a path or a glob names. It is an error if there is none."""
+    path = Path(name).expanduser()
+    if not (files := [path] if path.is_file() else _matching(path) if name else []):
+        raise DataError(f"no file is found at {name!r}. {_ALLOWED}")
+    return files
 
 
 def _matching(path: Path) -> list[Path]:

@@ -80,6 +80,7 @@ def recover(
     workspace = Workspace(context.folder.recovery, job, texts.digest) if trains else None
     if workspace and settle_steps:
         _settle(context, saved, texts, settle_steps, workspace, device)
+        context.stopwatch.lap("settling")
     starts = choosing.choose_starts(context, saved, texts.choosing, device)
     whole, metrics = starts.best, {}
     if options.gates == "prune":
@@ -91,6 +92,7 @@ def recover(
         batches = context.batches(texts.calibrating, device)
         importance = measure_importance(starts.best.runnable(device), batches)
         gc.collect()
+    context.stopwatch.lap("exporting")
     recovered = Recovered(
         texts, starts, importance, workspace.path if workspace else None, {}, metrics
     )
@@ -207,6 +209,7 @@ class _Recovery:
     def _train(self, rounding: str, folder: Path, healed: SavedModel | None) -> None:
         context, device, steps, job = self._context, self._device, self._steps, self._context.job
         sequences = self._sequences() if steps else []
+        context.stopwatch.lap("writing")
         steps = math.ceil(STEPS_AFTER_HEALING * steps) if healed else steps
         student = training.open_student(context, self._recovered.starts.best, healed)
         whole = self._trains_weights
@@ -223,6 +226,7 @@ class _Recovery:
             log.info("Starting the recovery of %s.", rounding)
             batches = curvature_batches(context, student.model, sequences, device, tokens)
             start_with_feedback(technique, student.model, batches)
+            context.stopwatch.lap("rounding")
         else:  # there is nothing to round, or the checkpoint will replace every weight
             technique.start(student.model)
 
@@ -241,6 +245,7 @@ class _Recovery:
                 metrics["export/heal_loss"] = summary["train/final_loss"]
                 metrics["export/heal_time_s"] = summary["train/time_s"]
         self._save(student.model, technique, folder, metrics)
+        context.stopwatch.lap("healing" if rounding == UNROUNDED else "recovering")
 
     def _save(self, model: CausalLM, rounding: Rounding, folder: Path, metrics: Any) -> None:
         blocks, context = gather_state(rounding.packed()), self._context
