@@ -21,7 +21,8 @@ from benchmarks.shapes import Shapes, write_text
 from benchmarks.timing import Results, isolated
 
 FORMAT_VERSION = 1
-PACKAGES = ("torch", "triton", "transformers", "torchao", "liger-kernel", "cut-cross-entropy")
+PEERS = ("torchao", "liger-kernel", "cut-cross-entropy", "torchtitan")
+PACKAGES = ("torch", "triton", "transformers", *PEERS)
 PARTS: dict[str, Callable[[Shapes, Path], Results]] = {
     "sampler": lambda shapes, _: isolated(sampler.measure, shapes),
     "loss": lambda shapes, _: isolated(loss.measure, shapes),

@@ -46,6 +46,7 @@ def measure(shapes: Shapes) -> Results:
     contenders: dict[str, tuple[Loss, Problem]] = {
         "megaplug": (ours, whole),
         "megaplug, default chunks": (megaplug.linear_cross_entropy, whole),
+        "megaplug, chunks of 1,024": (functools.partial(ours, chunk_size=1024), whole),
         "megaplug, half the labels masked": (ours, (hidden, weight, halved)),
         "megaplug, frozen head": (ours, (hidden, weight.detach(), labels)),
         "eager": (eager, whole),

@@ -1,4 +1,4 @@
-"""A whole training step: our training command against transformers under the same FSDP2."""
+"""A whole training step: our training command against its peers, under the same FSDP2."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import io
 import itertools
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,6 +18,7 @@ import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from benchmarks import loss as losses
+from benchmarks import titan
 from benchmarks.shapes import Shapes, write_model
 from benchmarks.timing import Results, WrongResultError, device, failure, isolated, now_s
 from megaplug.config import JobConfig
@@ -35,8 +36,14 @@ LARGEST_LOSS_GAP = 0.02
 @dataclasses.dataclass(frozen=True)
 class Peer:
     compiled: bool = False  # the blocks, and the loss unless another is named
-    liger: bool = False  # all of its kernels
+    liger: bool = False  # all of its kernels, or in a compiled model only its experts
     loss: losses.Loss | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Titan:
+    real_rope: bool = False
+    fp8: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,14 +68,18 @@ def _convert_by_torchao(handle: Any) -> int:
 
 _FP8 = {"train.precision": "fp8", "model.chunkloss_plan.chunk_size": 8192}
 # The first with a given batch is the one whose losses the others must give.
-CONTENDERS: dict[str, dict[str, Peer | Ours]] = {
+CONTENDERS: dict[str, dict[str, Peer | Titan | Ours]] = {
     "dense": {
         "transformers": Peer(),
         "Liger": Peer(liger=True),
         "compiled": Peer(compiled=True),
+        "torchtitan": Titan(),
+        "torchtitan, fused RoPE": Titan(real_rope=True),
         "megaplug": Ours(),
         "compiled, Liger's loss": Peer(compiled=True, loss=losses.liger),
         "compiled, Cut Cross-Entropy": Peer(compiled=True, loss=losses.cut_cross_entropy),
+        "torchtitan, FP8": Titan(fp8=True),
+        "torchtitan, FP8, fused RoPE": Titan(real_rope=True, fp8=True),
         "megaplug, FP8": Ours(_FP8),
         "megaplug, FP8 by torchao": Ours(_FP8, convert_to_fp8=_convert_by_torchao),
         "megaplug, gates": Ours({"gateskip.enabled": True, "gateskip.mask_in_training": True}),
@@ -77,7 +88,13 @@ CONTENDERS: dict[str, dict[str, Peer | Ours]] = {
         "megaplug, 10 x the tokens, accumulated": Ours(tokens=10),
         "megaplug, 10 x the tokens, recomputed": Ours({"train.recompute": True}, 10, split=False),
     },
-    "moe": {"transformers": Peer(), "compiled": Peer(compiled=True), "megaplug": Ours()},
+    "moe": {
+        "transformers": Peer(),
+        "Liger": Peer(liger=True),
+        "compiled": Peer(compiled=True),
+        "compiled, Liger's experts": Peer(compiled=True, liger=True),
+        "megaplug": Ours(),
+    },
     "mova": {
         "megaplug, not compiled": Ours({"train.compile": False}),
         "megaplug": Ours(),
@@ -101,14 +118,14 @@ def measure(model: str, shapes: Shapes, folder: Path) -> Results:
 
 
 def run(
-    contender: Peer | Ours, model: str, shapes: Shapes, folder: Path, expected: list[float]
+    contender: Peer | Titan | Ours, model: str, shapes: Shapes, folder: Path, expected: list[float]
 ) -> Results:
     transformers.logging.disable_progress_bar()
     steps = shapes.warm_up_steps, shapes.timed_steps
     if isinstance(contender, Ours) and contender.tokens > 1:
         steps = 2, max(1, shapes.timed_steps // contender.tokens)
     meter = _Meter(*steps, expected)
-    if isinstance(contender, Peer):
+    if not isinstance(contender, Ours):
         job = job_of(Ours(), model, shapes, folder, meter.steps)
         launcher.launch(functools.partial(_run_peer, contender, job, meter), world_size=1)
         return meter.metrics
@@ -212,7 +229,7 @@ class _Meter:
         return time.perf_counter(), (self._sensor and self._sensor.read().energy_j) or 0.0
 
 
-def _run_peer(peer: Peer, job: JobConfig, meter: _Meter, on: torch.device) -> None:
+def _run_peer(peer: Peer | Titan, job: JobConfig, meter: _Meter, on: torch.device) -> None:
     """At its best: batches wait on the device, and nothing is logged."""
     model = _sharded_peer(peer, job, on)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
@@ -227,7 +244,7 @@ def _run_peer(peer: Peer, job: JobConfig, meter: _Meter, on: torch.device) -> No
     )
     gc.freeze()  # as ours does
     for number, batch in enumerate(batches, 1):
-        loss = model(input_ids=batch["input_ids"], labels=batch["labels"], use_cache=False).loss
+        loss = model(input_ids=batch["input_ids"], labels=batch["labels"], use_cache=False)["loss"]
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
@@ -237,14 +254,22 @@ def _run_peer(peer: Peer, job: JobConfig, meter: _Meter, on: torch.device) -> No
         meter.note(loss.detach(), batch["counted_labels"])
 
 
-def _sharded_peer(peer: Peer, job: JobConfig, on: torch.device) -> Any:
+def _sharded_peer(peer: Peer | Titan, job: JobConfig, on: torch.device) -> Any:
+    if isinstance(peer, Titan):
+        source = _load(job).to(on)
+        model = titan.llama_of(
+            source, job.data.seq_len, peer.real_rope, peer.fp8, on.type == "cuda"
+        )
+        return _sharded(model, model.layers.values())
     if peer.liger:
-        from liger_kernel.transformers import apply_liger_kernel_to_llama
+        import liger_kernel.transformers as liger
 
-        apply_liger_kernel_to_llama()
-    path = job.model.model_name_or_path
-    model = transformers.AutoModelForCausalLM.from_pretrained(path, attn_implementation="sdpa")
-    model = model.to(on).float().train()
+        others = dict.fromkeys(
+            ("rope", "rms_norm", "fused_linear_cross_entropy"), not peer.compiled
+        )
+        liger.apply_liger_kernel_to_llama(**others)
+        liger.apply_liger_kernel_to_qwen3_moe(**others)
+    model = _load(job).to(on).float().train()
     if peer.compiled:
         loss = peer.loss or torch.compile(losses.eager)
 
@@ -255,9 +280,18 @@ def _sharded_peer(peer: Peer, job: JobConfig, on: torch.device) -> Any:
             return transformers.modeling_outputs.CausalLMOutput(loss=value)
 
         model.forward = forward
-    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
-    for block in model.model.layers:
-        if peer.compiled:
+        for block in model.model.layers:
             block.compile()
+    return _sharded(model, model.model.layers)
+
+
+def _load(job: JobConfig) -> Any:
+    path = job.model.model_name_or_path
+    return transformers.AutoModelForCausalLM.from_pretrained(path, attn_implementation="sdpa")
+
+
+def _sharded(model: Any, blocks: Iterable[Any]) -> Any:
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    for block in blocks:
         fully_shard(block, mp_policy=policy, reshard_after_forward=False)
     return fully_shard(model, mp_policy=policy, reshard_after_forward=False)

@@ -52,6 +52,17 @@ def test_our_trainer_and_the_peer_train_alike_and_other_losses_are_refused(tmp_p
 
 
 @on_cpu
+@pytest.mark.parametrize("real_rope", [False, True])
+def test_torchtitan_gets_the_same_weights(tmp_path, real_rope):
+    pytest.importorskip("torchtitan")
+    shapes.write_text(TINY, tmp_path)
+    shapes.write_model(TINY, "dense", tmp_path)
+    peer = step.run(step.Peer(), "dense", TINY, tmp_path, [])
+    titan = step.run(step.Titan(real_rope), "dense", TINY, tmp_path, [])
+    assert titan["losses"] == pytest.approx(peer["losses"], rel=2e-3)
+
+
+@on_cpu
 def test_the_power_benchmark_judges_each_trial_by_its_readings(nvml, monkeypatch, tmp_path):
     monkeypatch.setattr(power_guard, "open_sensor", open_gpu)
     monkeypatch.setattr(power_guard, "FEWEST_READINGS", 0)
