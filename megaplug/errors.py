@@ -37,7 +37,7 @@ class NotFiniteError(TrainingError):
 
 
 class StepTooLargeError(TrainingError):
-    """Memory has run out in training, where a smaller micro-batch takes less."""
+    """Memory has run out where a smaller micro-batch takes less, and gives the same result."""
 
 
 class DivergedError(TrainingError):

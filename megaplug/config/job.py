@@ -66,7 +66,8 @@ class TrainConfig(Section):
     the number of ranks, unless the loss is `per_token_loss`."""
     micro_batch_size: int | None = option(None, at_least=1)
     """The most sequences in one forward pass. A rank with more uses gradient accumulation. If null,
-    a rank's whole share of the batch is one pass, and is halved whenever it does not fit."""
+    a rank's whole share of the batch is one pass, and is
+    [halved](speed.md#the-micro-batch-and-the-chunks) if it does not fit."""
     seed: int = option(0, at_least=0, below=2**32)
     """The random seed for new weights, the order of the data, dropout and sampling."""
     precision: str = option("auto", choices=("auto", "bf16", "fp32", "fp8"))

@@ -18,6 +18,7 @@ from megaplug.errors import ExportError
 from megaplug.jobs.context import JobContext, check_seq_len, check_token_ids, make_context
 from megaplug.jobs.export import export
 from megaplug.jobs.export_checks import check_pruning, export_unsupported_reason
+from megaplug.jobs.halving import until_it_fits
 from megaplug.jobs.held_out import sequences_to_score, trained_on
 from megaplug.jobs.recovery.stage import recover
 from megaplug.jobs.run_setup import logging_if
@@ -42,13 +43,20 @@ def run(job: JobConfig, path: Path) -> None:
             held_out = (
                 sequences_to_score(job, context.tokenizer, meta_model) if job.eval.enabled else []
             )
-            worker = functools.partial(_run_rank, context, _data(context, meta_model), held_out)
+            data = _data(context, meta_model)
             if job.export.steps:
                 log.info("To resume after a stop, run the same with hydra.run.dir=%s.", folder.path)
-        if job.export.trains:
-            launcher.launch(worker, ranks, job.parallel)
-        else:
-            worker(launcher.local_device())
+        until_it_fits(context, functools.partial(_launch, ranks, data, held_out))
+
+
+def _launch(
+    ranks: int, data: TokenSequences | None, held_out: list[TokenSequence], context: JobContext
+) -> None:
+    worker = functools.partial(_run_rank, context, data, held_out)
+    if context.job.export.trains:
+        launcher.launch(worker, ranks, context.job.parallel)
+    else:
+        worker(launcher.local_device())
 
 
 def _claim(job: JobConfig, folder: RunFolder, stack: ExitStack) -> RunFolder:
@@ -97,7 +105,8 @@ def _run_rank(
     device: torch.device,
 ) -> None:
     is_first, folder = distributed.rank() == 0, context.folder
-    with logging_if(is_first, folder), explain_failures(context.micro_batch_size):
+    explaining = explain_failures(context.micro_batch_size, may_halve=True, is_trained=True)
+    with logging_if(is_first, folder), explaining:
         made = recover(context, data, device)
         launcher.leave_group()
         if is_first:

@@ -17,8 +17,6 @@ from megaplug.jobs.export import export
 from megaplug.jobs.generate import samples_before_training, write_samples
 from megaplug.jobs.prepare import PreparedJob
 from megaplug.jobs.recovery.stage import Recovered, recover
-from megaplug.jobs.recovery.teacher import Teacher
-from megaplug.jobs.teacher import teacher_context
 from megaplug.launch import launcher
 from megaplug.reporting.reporter import Reporter
 from megaplug.training.failures import explain_failures
@@ -33,7 +31,7 @@ def recover_on_all_ranks(
     is_unseen = distributed.all_reduce_max([not context.folder.model.exists()])[0]
     if not prepared.recovers or is_unseen:
         return None
-    with explain_failures(context.micro_batch_size):
+    with explain_failures(context.micro_batch_size, may_halve=True, is_trained=True):
         return _recover(context, prepared, device)
 
 
@@ -43,7 +41,7 @@ def finish(
     """`made` is what the ranks have recovered together, if they have."""
     context, data = prepared.context.with_model_at(prepared.context.folder.model), prepared.data
     job = context.job
-    with explain_failures(context.micro_batch_size):
+    with explain_failures(context.micro_batch_size, may_halve=True, is_trained=True):
         if job.eval.enabled:
             before = samples_before_training(prepared.context, device)
             gc.collect()
@@ -72,7 +70,4 @@ def _recover_alone(context: JobContext, prepared: PreparedJob, device: torch.dev
 
 
 def _recover(context: JobContext, prepared: PreparedJob, device: torch.device) -> Recovered:
-    options, teacher = context.job.export, None
-    if options.recover_teacher == "training" and options.steps and context.distill.weight:
-        teacher = Teacher(teacher_context(prepared.context))
-    return recover(context, prepared.data.train, device, prepared.settle_steps, teacher)
+    return recover(context, prepared.data.train, device, prepared.settle_steps, prepared.context)

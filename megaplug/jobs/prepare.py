@@ -31,7 +31,7 @@ from megaplug.jobs.context import (
 from megaplug.jobs.export_checks import check_pruning, export_unsupported_reason
 from megaplug.jobs.held_out import corpus_for_training
 from megaplug.jobs.resume import ResumeState
-from megaplug.jobs.teacher import check_teacher, resolve_distillation
+from megaplug.jobs.teacher import check_recovery_teacher, check_teacher, resolve_distillation
 from megaplug.jobs.training_data import TrainingData
 from megaplug.kernels.support import is_supported
 from megaplug.launch.launcher import count_ranks, local_device
@@ -137,6 +137,7 @@ def _dry_run(context: JobContext, meta_model: CausalLM) -> None:
     last_budget = gates.check_budgets(job.gateskip, job.train.steps, asked)
     if job.export.enabled:
         check_pruning(job.export, meta_model.config, last_budget)
+        check_recovery_teacher(job.export, context.distill)
     gates.check_saved_gates(job.gateskip, job.model)
     find_blocks(meta_model)
     if job.data.packing:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 
 from megaplug.base.causal_lm import CausalLM
-from megaplug.config import DistillConfig, GateSkipConfig, ModelArguments
+from megaplug.config import DistillConfig, ExportConfig, GateSkipConfig, ModelArguments
 from megaplug.distillation.technique import distill_weight
 from megaplug.errors import ConfigError, MegaplugError
 from megaplug.jobs.context import JobContext, check_seq_len
@@ -25,6 +25,18 @@ def resolve_distillation(
         log.info("A new model has nothing to teach, so it is not distilled from itself.")
         weight = 0
     return DistillConfig(weight, distill.teacher if weight else None)
+
+
+def check_recovery_teacher(export: ExportConfig, distill: DistillConfig) -> None:
+    """`distill` is resolved."""
+    is_from_start = export.recover_teacher == "training" and not distill.teacher
+    learns_text = 0 < (distill.weight or 0) < 1
+    if is_from_start and learns_text and export.steps and export.recover_distill_weight == 1:
+        raise ConfigError(
+            "export.recover_distill_weight cannot be 1 with export.recover_teacher=training: the "
+            "recovery would undo the fine-tuning. Allowed: less, such as 0.5, or "
+            "export.recover_teacher=exported."
+        )
 
 
 def open_teacher(context: JobContext) -> tuple[ModelArguments, CausalLM, str]:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import gc
-import logging
 from pathlib import Path
 
 import torch
@@ -11,11 +10,12 @@ import torch
 from megaplug.base.callback import Metrics
 from megaplug.base.stopwatch import Stopwatch
 from megaplug.config import JobConfig
-from megaplug.errors import StepTooLargeError
 from megaplug.jobs import run_setup
 from megaplug.jobs.build import build_model
+from megaplug.jobs.context import JobContext
 from megaplug.jobs.finish import finish, recover_on_all_ranks
 from megaplug.jobs.fit import fit
+from megaplug.jobs.halving import until_it_fits
 from megaplug.jobs.prepare import PreparedJob, prepare_training
 from megaplug.jobs.resume import find_resume_state
 from megaplug.jobs.save import save_model
@@ -23,8 +23,6 @@ from megaplug.jobs.synthetic_data import with_synthetic_data
 from megaplug.launch import launcher
 from megaplug.reporting.reporter import Reporter
 from megaplug.training.failures import Failures, explain_failures
-
-log = logging.getLogger(__name__)
 
 
 def run(
@@ -45,34 +43,17 @@ def run(
             prepared = prepare_training(job, folder, resume, stopwatch)
             run_setup.record_run(prepared)
         with run_setup.explain_how_to_resume(command, folder):
-            while not _launch(prepared):
-                prepared = _with_half_the_micro_batch(prepared)
+            until_it_fits(prepared.context, functools.partial(_launch, prepared))
 
 
-def _launch(prepared: PreparedJob) -> bool:
-    """Returns False if the step did not fit, and the micro-batch is ours to choose."""
-    try:
-        run_setup.launch_ranks(functools.partial(_run_rank, prepared), prepared)
-    except StepTooLargeError:
-        is_fixed = prepared.context.job.train.micro_batch_size or launcher.launched_externally()
-        if is_fixed or prepared.context.micro_batch_size == 1:
-            raise
-        return False
-    return True
-
-
-def _with_half_the_micro_batch(prepared: PreparedJob) -> PreparedJob:
-    """The run as it resumes from its folder, which may have a checkpoint by now."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    size = -(-prepared.context.micro_batch_size // 2)
-    context = dataclasses.replace(prepared.context, micro_batch_size=size)
-    resume = find_resume_state(context.folder, context.job)
-    prepared = dataclasses.replace(prepared, context=context, resume=resume)
-    with run_setup.logging_if(True, context.folder):
-        log.warning("The step did not fit in memory. Trying micro-batches of %d.", size)
-        run_setup.record_run(prepared)
-    return prepared
+def _launch(prepared: PreparedJob, context: JobContext) -> None:
+    """With a smaller micro-batch, the run resumes from whatever its folder holds by now."""
+    if context is not prepared.context:
+        resume = find_resume_state(context.folder, context.job)
+        prepared = dataclasses.replace(prepared, context=context, resume=resume)
+        with run_setup.logging_if(True, context.folder):
+            run_setup.record_run(prepared)
+    run_setup.launch_ranks(functools.partial(_run_rank, prepared), prepared)
 
 
 def _run_rank(prepared: PreparedJob, device: torch.device) -> None:
@@ -99,7 +80,8 @@ def _train(
     with explain_failures(size):
         handle = build_model(context, device)
     context.stopwatch.lap("loading")
-    with explain_failures(size, StepTooLargeError), Failures(timeout) as failures:
+    may_halve = context.job.model.loss_cfg.loss_type == "per_token_loss"  # any other would change
+    with explain_failures(size, may_halve), Failures(timeout) as failures:
         summary = fit(prepared, handle, summary, reporter, failures)
         save_model(prepared, handle, summary, reporter, failures)
     context.stopwatch.lap("saving")

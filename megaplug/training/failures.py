@@ -16,13 +16,17 @@ import torch.distributed as dist
 from torch._dynamo.exc import BackendCompilerFailed
 
 from megaplug.base import distributed
-from megaplug.errors import MegaplugError, TrainingError, described_failure
+from megaplug.errors import MegaplugError, StepTooLargeError, TrainingError, described_failure
 
 log = logging.getLogger(__name__)
 
 # How long a failed rank waits for the others. They never come if they are inside a collective that
 # its failure has made it miss.
 PATIENCE = timedelta(minutes=2)
+_AFTER_TRAINING = (
+    "If a whole model does not fit on one device, set eval.enabled=false export.recover_steps=0, "
+    "or for a large teacher export.recover_teacher=exported."
+)
 
 
 class Failures:
@@ -100,9 +104,9 @@ class Failures:
 
 @contextmanager
 def explain_failures(
-    micro_batch_size: int, kind: type[TrainingError] = TrainingError
+    micro_batch_size: int, may_halve: bool = False, is_trained: bool = False
 ) -> Iterator[None]:
-    """Gives a remedy for a failure of the compiler, or for running out of memory, as `kind`."""
+    """Turns running out of memory, or a failure of the compiler, into an error with a remedy."""
     try:
         yield
     except BackendCompilerFailed as error:
@@ -114,8 +118,9 @@ def explain_failures(
         if not (on_gpu or isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
             raise
         more = " If the weights do not fit, use more GPUs or parallel.cpu_offload=true." * on_gpu
-        raise kind(
+        advice = _AFTER_TRAINING if is_trained else f"distill.weight=0 needs no teacher.{more}"
+        raise (StepTooLargeError if may_halve else TrainingError)(
             f"The {'GPU' if on_gpu else 'machine'} is out of memory. Lower train.micro_batch_size "
             f"(now {micro_batch_size}) or data.seq_len, or set model.enable_chunk_loss=true or "
-            f"train.recompute=true. distill.weight=0 needs no teacher.{more}"
+            f"train.recompute=true. {advice}"
         ) from None

@@ -49,9 +49,27 @@ def test_the_run_goes_on_in_halves_with_the_same_losses(
     assert "no room" not in (done.folder / "report.html").read_text()
 
 
-@pytest.mark.parametrize(("chosen", "room", "last"), [(4, 3, 4), ("null", 0, 1)])
-def test_it_stops_at_the_users_size_or_at_one(job, tmp_path, chosen, room, last):
-    keys = (*job, f"train.micro_batch_size={chosen}")
+@pytest.mark.parametrize("command", ["train", "export"])
+def test_a_recovery_is_halved_too(job, tmp_path, command):
+    keys = (*job, "export.enabled=true", "export.dtype=q4_0", "export.recover_steps=4")
+    keys += ("train.steps=1", "export.check=false")
+    limit = functools.partial(having_room_for, 4, 2)
+    done = start(command, tmp_path / "run", *keys, before=limit).wait().succeeded()
+    assert done.output.count("Trying micro-batches of") == 1
+    assert "Resuming the recovery after step 1" in done.output
+    assert (done.folder / "model.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("key", "room", "last"),
+    [
+        ("train.micro_batch_size=4", 3, 4),
+        ("model.loss_cfg.loss_type=raw", 3, 8),
+        ("train.seed=0", 0, 1),
+    ],
+)
+def test_it_stops_at_the_users_size_at_another_loss_or_at_one(job, tmp_path, key, room, last):
+    keys = (*job, key)
     done = start("train", tmp_path / "run", *keys, before=functools.partial(having_room_for, room))
     assert (failed := done.wait()).status == 1
     assert f"out of memory. Lower train.micro_batch_size (now {last})" in failed.output

@@ -67,11 +67,11 @@ def recover(
     data: TokenSequences | None,
     device: torch.device,
     settle_steps: int = 0,
-    teacher: Teacher | None = None,
+    run: JobContext | None = None,
 ) -> Recovered:
     """Every rank must call it, in a process group if there are any steps to train.
 
-    Without a `teacher`, the model is distilled from itself as it was saved.
+    `run` is the training job that has made the model, if this is its recovery.
     """
     job, options, began = context.job, context.job.export, time.perf_counter()
     saved = SavedModel.open(job.model)
@@ -97,7 +97,7 @@ def recover(
         texts, starts, importance, workspace.path if workspace else None, {}, metrics
     )
     if workspace and options.trains:
-        teacher = teacher or Teacher.exported(context, whole, texts.choosing, device)
+        teacher = Teacher.chosen(context, run, whole, texts.choosing, device)
         _Recovery(context, recovered, teacher, workspace, device).train_each_type()
     if settle_steps or recovered.trained:
         recovered.metrics["export/recover_time_s"] = time.perf_counter() - began

@@ -1,6 +1,7 @@
 """The model that a recovery is distilled from, and that writes its text."""
 
 import gc
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,10 @@ from megaplug.jobs.build import open_model
 from megaplug.jobs.context import JobContext
 from megaplug.jobs.recovery import choosing, training
 from megaplug.jobs.recovery.writing import write_text
+from megaplug.jobs.teacher import teacher_context
 from megaplug.models.io.meta_model import MetaModel
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,25 @@ class Teacher:
     gateless: SavedModel | None = None  # the student's own form, if it is no more than that
 
     @classmethod
-    def exported(
-        cls, context: JobContext, whole: SavedModel, texts: choosing.Texts, device: torch.device
+    def chosen(
+        cls,
+        context: JobContext,
+        run: JobContext | None,
+        whole: SavedModel,
+        texts: choosing.Texts,
+        device: torch.device,
     ) -> "Teacher":
-        """A short run's gates can do more harm than good, and the student must not learn that."""
-        if context.job.export.steps and model_folder.saved_gates(whole.arguments):
+        """`run` has trained the model, and `whole` is its best form without gates."""
+        if not (options := context.job.export).steps:
+            return cls(context, whole)
+        if options.recover_teacher == "training" and run is not None and run.distill.weight:
+            name = run.distill.teacher or "the model that the run began with"
+            log.info("The recovery's teacher is %s.", name)
+            return cls(teacher_context(run))
+        why = ", since it was not trained with one here" * (options.recover_teacher == "training")
+        log.info("The recovery's teacher is the model itself%s.", why)
+        # A short run's gates can do more harm than good, and the student must not learn that.
+        if model_folder.saved_gates(whole.arguments):
             gateless = choosing.losses_of(context, whole, texts, device)
             model = context.load_model(context.dtype).to(device)
             gated = [one.loss for one in choosing.scores_of(context, model, texts, device)]

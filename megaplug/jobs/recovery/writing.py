@@ -37,7 +37,7 @@ def write_text(
     job, tokenizer, seq_len = context.job, context.tokenizer, context.job.data.seq_len
     chats = count // 2 if tokenizer.chat_template else 0
     what = f"{count - chats:,} documents" + f" and {chats:,} chats" * bool(chats)
-    log.info("The model writes %s to recover on.", what)
+    log.info("The teacher writes %s to recover on.", what)
     random = np.random.default_rng([job.train.seed, distributed.rank()])
     words = np.concatenate([ids_of(sequence)[1:] for sequence in words_from])
     opening = [

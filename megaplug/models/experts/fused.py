@@ -18,7 +18,10 @@ SIZE_STEP = 16  # or the kernels' loads would not be aligned
 
 
 def applies(tokens: Tensor, chosen: Tensor, weight: Tensor) -> bool:
-    """`weight` is any of the experts' stacks."""
+    """`weight` is any of the experts' stacks.
+
+    The kernels pass by a module's hooks. Only an export's models load by those, and they are fp32.
+    """
     count, *sizes = weight.shape
     is_aligned = not any(size % SIZE_STEP for size in sizes)
     has_rows = chosen.numel() >= LEAST_ROWS * count
@@ -31,13 +34,18 @@ def is_silu(activation: Any) -> bool:
 
 
 def swiglu_experts(
-    tokens: Tensor, weights: Tensor, chosen: Tensor, down: Tensor, *ups: Tensor
+    tokens: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    down: Tensor,
+    gate: Tensor,
+    up: Tensor | None = None,
 ) -> Tensor:
-    """The weighted sum of each token's MLPs. `ups` are the gate and up, or both as one stack."""
+    """The weighted sum of each token's MLPs. Without `up`, it is the second half of `gate`."""
     routes = sort_by_expert(chosen, len(down))
     row_weights = routes.by_row(weights).float()[:, 0]
     where = routes.sources, routes.slots, routes.ends
-    mixed: Tensor = _SwiGLU.apply(tokens, row_weights, *where, down, *(*ups, None)[:2])
+    mixed: Tensor = _SwiGLU.apply(tokens, row_weights, *where, down, gate, up)
     return mixed
 
 
@@ -65,10 +73,10 @@ class _SwiGLU(torch.autograd.Function):
         slots: Tensor,
         ends: Tensor,
         down: Tensor,
-        first: Tensor,
-        second: Tensor | None,  # PyTorch 2.11's compiler misplaces the arguments before a *rest
+        gate: Tensor,
+        up: Tensor | None,  # PyTorch 2.11's compiler misplaces the arguments before a *rest
     ) -> Tensor:
-        ups = [first] if second is None else [first, second]
+        ups = [gate] if up is None else [gate, up]
         table = kernels.tile_table(ends, len(sources))
         halves, inner = kernels.swiglu(tokens, ups, row_weights, sources, table)
         where = sources, slots, ends, table
@@ -92,7 +100,8 @@ class _SwiGLU(torch.autograd.Function):
                 sides, ctx.needs_input_grad[5:], strict=False
             )
         ]
-        return added(for_rows, slots), for_row_weights, None, None, None, *(*for_stacks, None)[:3]
+        for_stacks += [None] * (len(ups) == 1)
+        return added(for_rows, slots), for_row_weights, None, None, None, *for_stacks
 
 
 class _Linear(torch.autograd.Function):
