@@ -30,7 +30,6 @@ from megaplug.cli import overrides, secrets, sweeps
 from megaplug.cli.groups import CONF, register
 from megaplug.config import JobConfig
 from megaplug.config.checking import is_target
-from megaplug.data.sources.source import require_files
 from megaplug.errors import ConfigError, MegaplugError, Stopped
 from megaplug.launch import signals
 from megaplug.reporting.console import console
@@ -171,6 +170,8 @@ def _start(
 ) -> float | None:
     """Runs one job, and returns its objective for a sweeper."""
     if command == "train" and "RANK" not in os.environ:  # other ranks would wait for this one
+        from megaplug.data.sources.source import require_files
+
         require_files(job.data.train, "data.train")
         require_files(job.data.eval, "data.eval")
     # These bring torch, which `--help` and a wrong value do not wait for.

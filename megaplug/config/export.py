@@ -70,6 +70,11 @@ class ExportConfig(Section):
         """Whether the recovery makes new weights. A pruned model has them even with no steps."""
         return self.steps > 0 or self.gates == "prune"
 
+    @property
+    def keeps_teacher(self) -> bool:
+        """Whether a recovery will use the training's teacher, if there was one."""
+        return self.recover_teacher == "training" and self.steps > 0
+
     def trains_weights(self, with_lora: bool) -> bool:
         """A pruned model has too much to learn for its scales alone."""
         small = with_lora and self.gates != "prune"

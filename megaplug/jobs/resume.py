@@ -87,8 +87,7 @@ def find_resume_state(folder: RunFolder, job: JobConfig) -> ResumeState:
 def require_same_inputs(resume: ResumeState, digests: Mapping[str, str], job: JobConfig) -> None:
     changed = {key for key, digest in (resume.data or {}).items() if digest != digests.get(key)}
     paths = {"model": job.model.model_name_or_path, "teacher": job.distill.teacher}
-    keeps_teacher = job.export.recover_teacher == "training" and job.export.steps
-    teacher = ("teacher" if "teacher" in digests else "model") if keeps_teacher else None
+    teacher = ("teacher" if "teacher" in digests else "model") if job.export.keeps_teacher else None
     for name, key in ("model", "model.model_name_or_path"), ("teacher", "distill.teacher"):
         is_used = name in digests and not (resume.finished if name == teacher else resume.trained)
         if name in changed and is_used and not _may_change(job, key):

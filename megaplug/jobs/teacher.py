@@ -29,9 +29,9 @@ def resolve_distillation(
 
 def check_recovery_teacher(export: ExportConfig, distill: DistillConfig) -> None:
     """`distill` is resolved."""
-    is_from_start = export.recover_teacher == "training" and not distill.teacher
+    is_from_start = export.keeps_teacher and not distill.teacher
     learns_text = 0 < (distill.weight or 0) < 1
-    if is_from_start and learns_text and export.steps and export.recover_distill_weight == 1:
+    if is_from_start and learns_text and export.recover_distill_weight == 1:
         raise ConfigError(
             "export.recover_distill_weight cannot be 1 with export.recover_teacher=training: the "
             "recovery would undo the fine-tuning. Allowed: less, such as 0.5, or "

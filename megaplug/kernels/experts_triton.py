@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megaplug.kernels import tiles
 from megaplug.kernels.experts import TILE_ROWS
-from megaplug.kernels.tiles import LOG2_E, Tiling
+from megaplug.kernels.tiles import Tiling, add_gathered, fast_sigmoid
 
 # For each kernel, a fast one on an H200, and then those that need less shared memory.
 _SMALL = (Tiling(TILE_ROWS, 128, 64, 8, 3), Tiling(TILE_ROWS, 128, 32, 8, 3))
@@ -39,35 +39,9 @@ def _tile_of(
 
 
 @triton.jit
-def _add_product(
-    tile: tl.tensor,
-    lefts: tl.tensor,
-    rights: tl.tensor,
-    has_column: tl.tensor,
-    WIDTH: tl.constexpr,
-    INPUT_STRIDE: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """`lefts` point to the tile's rows of the input, and `rights` to its columns of the weight."""
-    for start in range(0, WIDTH, DEPTH):
-        depths = start + tl.arange(0, DEPTH)
-        inside = (depths < WIDTH) | (WIDTH % DEPTH == 0)
-        left = tl.load(lefts[:, None] + depths[None, :], inside[None, :], 0.0)
-        has_right = inside[:, None] & has_column[None, :]
-        right = tl.load(rights[None, :] + depths[:, None] * INPUT_STRIDE, has_right, 0.0)
-        tile = tl.dot(left, right, tile, input_precision="ieee")
-    return tile
-
-
-@triton.jit
 def _halves_of(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
     return left, right
-
-
-@triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.fdiv(1.0, 1 + tl.exp2(x * -LOG2_E))
 
 
 @triton.jit
@@ -96,10 +70,10 @@ def product_kernel(
     lefts = x_ptr + sources * (WIDTH if second_ptr is None else 2 * WIDTH)
     starts = expert * EXPERT_STRIDE + columns * OUTPUT_STRIDE
     out = tl.zeros((ROWS, COLUMNS), tl.float32)
-    out = _add_product(out, lefts, weight_ptr + starts, has_column, WIDTH, INPUT_STRIDE, DEPTH)
+    out = add_gathered(out, lefts, weight_ptr + starts, has_column, WIDTH, INPUT_STRIDE, DEPTH)
     if second_ptr is not None:
         rights = second_ptr + starts
-        out = _add_product(out, lefts + WIDTH, rights, has_column, WIDTH, INPUT_STRIDE, DEPTH)
+        out = add_gathered(out, lefts + WIDTH, rights, has_column, WIDTH, INPUT_STRIDE, DEPTH)
     written = (tl.arange(0, ROWS) < height)[:, None] & has_column[None, :]
     tl.store(out_ptr + rows[:, None] * OUTPUTS + columns[None, :], out, written)
 
@@ -131,14 +105,14 @@ def swiglu_kernel(
     starts = expert * EXPERT_STRIDE + read * WIDTH
     rights = tl.where(both < HALF, gate_ptr + starts, up_ptr + starts)
     out, has_column = tl.zeros((ROWS, COLUMNS), tl.float32), (read < INNER) | (INNER % HALF == 0)
-    out = _add_product(out, tokens_ptr + sources * WIDTH, rights, has_column, WIDTH, 1, DEPTH)
+    out = add_gathered(out, tokens_ptr + sources * WIDTH, rights, has_column, WIDTH, 1, DEPTH)
     gate, up = _halves_of(out)
 
     columns = column * HALF + tl.arange(0, HALF)[None, :]
     written = (tl.arange(0, ROWS) < height)[:, None] & (columns < INNER)
     tl.store(halves_ptr + rows[:, None] * (2 * INNER) + columns, gate, written)
     tl.store(halves_ptr + rows[:, None] * (2 * INNER) + INNER + columns, up, written)
-    inner = gate * _sigmoid(gate) * up * tl.load(row_weights_ptr + rows)[:, None]
+    inner = gate * fast_sigmoid(gate) * up * tl.load(row_weights_ptr + rows)[:, None]
     tl.store(inner_ptr + rows[:, None] * INNER + columns, inner, written)
 
 
@@ -166,7 +140,7 @@ def swiglu_backward_kernel(
     has_row, has_column = tl.arange(0, ROWS) < height, (columns < INNER) | (INNER % COLUMNS == 0)
     lefts, rights = gradient_ptr + sources * WIDTH, down_ptr + expert * (WIDTH * INNER) + columns
     for_inner = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for_inner = _add_product(for_inner, lefts, rights, has_column, WIDTH, INNER, DEPTH)
+    for_inner = add_gathered(for_inner, lefts, rights, has_column, WIDTH, INNER, DEPTH)
 
     # A quarter at a time, or the registers would spill.
     first, second = _halves_of(for_inner.to(halves_ptr.dtype.element_ty))
@@ -179,7 +153,7 @@ def swiglu_backward_kernel(
         inside = has_row[:, None] & (written < INNER)
         gate = tl.load(halves_ptr + places, inside, 0.0).to(tl.float32)
         up = tl.load(halves_ptr + INNER + places, inside, 0.0).to(tl.float32)
-        sigmoid = _sigmoid(gate)
+        sigmoid = fast_sigmoid(gate)
         scaled = quarters[quarter] * sigmoid
         for_row_weights += tl.sum(scaled * gate * up, 1)
         scaled *= row_weights

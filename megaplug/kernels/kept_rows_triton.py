@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megaplug.kernels import tiles
 from megaplug.kernels.kept_rows import NORM_EPS
-from megaplug.kernels.tiles import LOG2_E, Tiling
+from megaplug.kernels.tiles import Tiling, add_gathered, fast_sigmoid
 
 LISTING_BLOCK = 512
 ROW_TILES_TOGETHER = tl.constexpr(8)  # they share each part of the weight while it is in the cache
@@ -62,7 +62,7 @@ def listing_kernel(
 
 @triton.jit
 def _silu(x: tl.tensor) -> tl.tensor:
-    return x * tl.fdiv(1.0, 1 + tl.exp2(x * -LOG2_E))
+    return x * fast_sigmoid(x)
 
 
 @triton.jit
@@ -158,12 +158,7 @@ def rows_kernel(
         if gate_ptr is not None:
             rights = tl.where(turns % 2 == 0, rights, gate_ptr + starts)
         out = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for start in range(0, WIDTH, DEPTH):
-            depths = start + tl.arange(0, DEPTH)
-            inside = (depths < WIDTH) | (WIDTH % DEPTH == 0)
-            left = tl.load(lefts[:, None] + depths[None, :], inside[None, :], 0.0)
-            right = tl.load(rights[None, :] + depths[:, None] * INPUT_STRIDE, inside[:, None], 0.0)
-            out = tl.dot(left, right, out, input_precision="ieee")
+        out = add_gathered(out, lefts, rights, None, WIDTH, INPUT_STRIDE, DEPTH)
 
         places = row_tile * ROWS + tl.arange(0, ROWS)
         columns = column_tile * WRITTEN + tl.arange(0, WRITTEN)

@@ -14,6 +14,12 @@ def has_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda and tensor.dtype != torch.float64 and is_supported(tensor.device)
 
 
+@torch.compiler.assume_constant_result
+def is_supported_in_graph(device: torch.device) -> bool:
+    """`is_supported`, which the compiler cannot trace, for code that may be compiled."""
+    return is_supported(device)
+
+
 @functools.cache
 def is_supported(device: torch.device) -> bool:
     """Whether Triton can run on this device. For a GPU that it cannot, the reason is logged

@@ -38,6 +38,37 @@ def add_product(
 
 
 @triton.jit
+def add_gathered(
+    tile: tl.tensor,
+    lefts: tl.tensor,
+    rights: tl.tensor,
+    has_column: tl.tensor,
+    WIDTH: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """The same by pointers to the tile's rows of `x` and to its columns of the weight.
+
+    `has_column` is None if all of those can be read.
+    """
+    for start in range(0, WIDTH, DEPTH):
+        depths = start + tl.arange(0, DEPTH)
+        inside = (depths < WIDTH) | (WIDTH % DEPTH == 0)
+        left = tl.load(lefts[:, None] + depths[None, :], inside[None, :], 0.0)
+        has_right = inside[:, None]
+        if has_column is not None:
+            has_right = has_right & has_column[None, :]
+        right = tl.load(rights[None, :] + depths[:, None] * INPUT_STRIDE, has_right, 0.0)
+        tile = tl.dot(left, right, tile, input_precision="ieee")
+    return tile
+
+
+@triton.jit
+def fast_sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.fdiv(1.0, 1 + tl.exp2(x * -LOG2_E))
+
+
+@triton.jit
 def logits_tile(
     x: tl.tensor,
     weight: tl.tensor,

@@ -46,7 +46,8 @@ def test_the_run_goes_on_in_halves_with_the_same_losses(
     assert "".join(part[0] for part in done.output.split("Trying micro-batches of ")[1:]) == tried
     assert ("Resuming after step 2" in done.output) == (from_step == 3)
     assert "Error" not in done.output
-    assert "no room" not in (done.folder / "report.html").read_text()
+    assert "no room" not in (report := (done.folder / "report.html").read_text())
+    assert "out of memory" not in report
 
 
 @pytest.mark.parametrize("command", ["train", "export"])

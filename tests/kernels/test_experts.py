@@ -73,7 +73,7 @@ def test_value_experts_and_their_gradients(device, dtype, kind):
     weights, chosen = routing(140, kind, device)
 
     def run(tokens, weights, stack):
-        def finish(rows, _, row_weights):
+        def finish(rows, row_weights):
             return F.silu(rows) * row_weights.to(dtype)
 
         return fused.linear_experts(tokens, weights, chosen, stack, finish)

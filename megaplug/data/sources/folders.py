@@ -4,7 +4,7 @@ import glob
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,7 +37,8 @@ def find_files(name: str, fields: Fields, without: Collection[Path]) -> dict[Pat
         if suffix_of(path) not in KINDS:
             raise DataError(f"cannot read {path}, a {suffix_of(path)} file. {_ALLOWED}")
         return {path: kind_of(path, fields)}
-    files = files_at(name)
+    require_a_file(name)
+    files = sorted(_matching(path))
     kinds = {file: kind for file in files if (kind := _kind_in_a_folder(file, fields))}
     if not kinds:
         raise DataError(f"{name} holds only files such as {files[0].name}. {_ALLOWED}")
@@ -55,19 +56,18 @@ def find_files(name: str, fields: Fields, without: Collection[Path]) -> dict[Pat
     return kept
 
 
-def files_at(name: str) -> list[Path]:
-    """Every file that a path or a glob names. It is an error if there is none."""
+def require_a_file(name: str) -> None:
+    """Refuses a path or a glob that names no file. It looks no further than the first."""
     path = Path(name).expanduser()
-    if not (files := [path] if path.is_file() else _matching(path) if name else []):
+    if not (path.is_file() or (name and any(_matching(path)))):
         raise DataError(f"no file is found at {name!r}. {_ALLOWED}")
-    return files
 
 
-def _matching(path: Path) -> list[Path]:
+def _matching(path: Path) -> Iterator[Path]:
     folder = next((one for one in (path, *path.parents) if one.is_dir()), path)  # may have brackets
     pattern = Path(glob.escape(str(folder)), "**" if folder == path else path.relative_to(folder))
-    found = map(Path, glob.glob(str(pattern), recursive=True))
-    return sorted(file for file in found if not file.is_dir())
+    found = map(Path, glob.iglob(str(pattern), recursive=True))
+    return (file for file in found if not file.is_dir())
 
 
 def _kind_in_a_folder(file: Path, fields: Fields) -> str | None:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from megaplug.base import targets
 from megaplug.config.checking import Target
 from megaplug.data.documents import Document, Fields, Text
-from megaplug.data.sources.folders import files_at, find_files
+from megaplug.data.sources.folders import find_files, require_a_file
 from megaplug.data.sources.readers import KINDS, read_file, suffix_of
 from megaplug.data.sources.tables import arrow_record
 from megaplug.errors import DataError
@@ -52,7 +52,7 @@ def require_files(name: str | Target | None, key: str) -> None:
     """Refuses a path with nothing at it. It needs neither torch nor the model, so it is quick."""
     if isinstance(name, str) and name != BUILT_IN and is_local(name):
         try:
-            files_at(name)
+            require_a_file(name)
         except DataError as error:
             raise DataError(f"{key}: {error}") from None
 

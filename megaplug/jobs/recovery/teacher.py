@@ -39,11 +39,11 @@ class Teacher:
         """`run` has trained the model, and `whole` is its best form without gates."""
         if not (options := context.job.export).steps:
             return cls(context, whole)
-        if options.recover_teacher == "training" and run is not None and run.distill.weight:
+        if options.keeps_teacher and run is not None and run.distill.weight:
             name = run.distill.teacher or "the model that the run began with"
             log.info("The recovery's teacher is %s.", name)
             return cls(teacher_context(run))
-        why = ", since it was not trained with one here" * (options.recover_teacher == "training")
+        why = ", since it was not trained with one here" * options.keeps_teacher
         log.info("The recovery's teacher is the model itself%s.", why)
         # A short run's gates can do more harm than good, and the student must not learn that.
         if model_folder.saved_gates(whole.arguments):

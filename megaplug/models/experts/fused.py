@@ -3,6 +3,7 @@
 No token is copied out to its experts, and no expert's output is kept for the backward pass.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
 from megaplug.kernels import experts as kernels
-from megaplug.kernels.support import is_supported
-from megaplug.models.experts.grouped import Experts, added, sort_by_expert
+from megaplug.kernels.support import is_supported_in_graph
+from megaplug.models.experts.grouped import added, sort_by_expert
 
 LEAST_ROWS = 16  # for each expert, on average. With fewer, as in decoding, a tile is mostly empty.
 SIZE_STEP = 16  # or the kernels' loads would not be aligned
@@ -26,7 +27,7 @@ def applies(tokens: Tensor, chosen: Tensor, weight: Tensor) -> bool:
     is_aligned = not any(size % SIZE_STEP for size in sizes)
     has_rows = chosen.numel() >= LEAST_ROWS * count
     is_bf16 = tokens.dtype == weight.dtype == torch.bfloat16
-    return is_bf16 and _has_kernels(tokens.device) and is_aligned and has_rows
+    return is_bf16 and is_supported_in_graph(tokens.device) and is_aligned and has_rows
 
 
 def is_silu(activation: Any) -> bool:
@@ -50,17 +51,16 @@ def swiglu_experts(
 
 
 def linear_experts(
-    tokens: Tensor, weights: Tensor, chosen: Tensor, weight: Tensor, finish: Experts
+    tokens: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    weight: Tensor,
+    finish: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """As `mix`, but `finish` gets rows that are multiplied by their experts' `weight` already."""
+    """As `mix`. `finish` gets the rows times their experts' `weight`, and the rows' weights."""
     routes = sort_by_expert(chosen, len(weight))
     rows = _Linear.apply(tokens, routes.sources, routes.slots, routes.ends, weight)
-    return routes.added_back(finish(rows, routes.ends, routes.by_row(weights)))
-
-
-@torch.compiler.assume_constant_result  # the compiler cannot trace `is_supported`
-def _has_kernels(device: torch.device) -> bool:
-    return is_supported(device)
+    return routes.added_back(finish(rows, routes.by_row(weights)))
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -18,7 +18,7 @@ from transformers.masking_utils import sdpa_mask
 
 from megaplug.base.causal_lm import CausalLM
 from megaplug.errors import UnsupportedModelError
-from megaplug.kernels.support import is_supported
+from megaplug.kernels.support import is_supported, is_supported_in_graph
 from megaplug.kernels.token_attention import token_attention
 from megaplug.models.experts.backend import EXPERTS
 
@@ -74,11 +74,6 @@ def _right_padded_mask(**arguments: Any) -> Tensor | None:
     return mask
 
 
-@torch.compiler.assume_constant_result  # the compiler cannot trace `is_supported`
-def _has_flash_kernels(device: torch.device) -> bool:
-    return is_supported(device)
-
-
 def _packed_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> Any:
@@ -92,7 +87,7 @@ def _packed_attention(
     batch, _, length, size = query.shape
     plain = mask is None and not kwargs.get("dropout") and kwargs.get("position_bias") is None
     fits = size == value.shape[-1] <= _VARLEN_HEAD_LIMIT and size % 8 == 0
-    if plain and fits and query.dtype == torch.bfloat16 and _has_flash_kernels(query.device):
+    if plain and fits and query.dtype == torch.bfloat16 and is_supported_in_graph(query.device):
         in_line = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
         settings = {"scale": kwargs.get("scaling"), "window_size": (-1, 0), **_GQA_ARGUMENT}
         mixed = _varlen(*in_line, bounds, bounds, length, length, **settings)

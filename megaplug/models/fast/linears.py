@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
 from transformers.pytorch_utils import Conv1D
 
 from megaplug.base.causal_lm import CausalLM
 from megaplug.kernels.kept_rows import kept_linear
 from megaplug.kernels.support import is_supported
+from megaplug.models.experts.fused import is_silu
 from megaplug.models.modes import overriding
 from megaplug.models.structure import find_blocks
 
@@ -80,7 +80,7 @@ def is_swiglu(mlp: Any) -> bool:
         all(type(layer) is nn.Linear and layer.bias is None for layer in layers)
         and all(map(is_plain_linear, layers))
         and not any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
-        and isinstance(getattr(mlp, "act_fn", None), nn.SiLU | SiLUActivation)
+        and is_silu(getattr(mlp, "act_fn", None))
         and "forward" not in vars(mlp)
         and _computes_swiglu(type(mlp).forward)
     )

@@ -46,11 +46,11 @@ def routed_values(tokens: Tensor, router: K2HorizonRouter, experts: StackedLinea
     """(n, hidden) -> (n, width): the weighted sum of each token's value experts."""
     _, weights, chosen = router(tokens)
 
-    def finish(values: Tensor, _: Tensor, row_weights: Tensor) -> Tensor:
+    def finish(values: Tensor, row_weights: Tensor) -> Tensor:
         return F.silu(values) * row_weights.to(values.dtype)
 
     def run(rows: Tensor, ends: Tensor, row_weights: Tensor) -> Tensor:
-        return finish(experts(rows, ends), ends, row_weights)
+        return finish(experts(rows, ends), row_weights)
 
     if fused.applies(tokens, chosen, experts.weight):
         return fused.linear_experts(tokens, weights, chosen, experts.weight, finish)
