@@ -54,7 +54,7 @@ class Distillation(Technique):
     """
 
     loss_names = (KL_DIVERGENCE,)
-    changes_loss = True
+    changes_loss, needs_master_weights = True, False
 
     def __init__(
         self,

@@ -30,6 +30,8 @@ class _Factors(TrainingOnly):
 
 
 class BranchScales(Technique):
+    needs_master_weights = False
+
     def __init__(self, model: CausalLM, means: Mapping[str, float]) -> None:
         self._model, self._branches, width = model, find_branches(model), model.config.hidden_size
         self._factors = _Factors(torch.tensor([means[b.name] for b in self._branches]), width)

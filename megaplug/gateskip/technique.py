@@ -21,6 +21,7 @@ class GateSkip(Technique):
 
     loss_names = (SPARSITY_LOSS,)
     state_key = "gates"
+    needs_master_weights = False
 
     def __init__(self, model: CausalLM, config: GateSkipConfig | None) -> None:
         self._model, self._config = model, config

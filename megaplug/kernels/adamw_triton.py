@@ -17,6 +17,7 @@ def adamw_kernel(
     gradient_ptr: tl.tensor,
     mean_ptr: tl.tensor,
     square_ptr: tl.tensor,
+    copy_ptr: tl.tensor,
     factors_ptr: tl.tensor,
     size: tl.tensor,
     mean_rate: tl.tensor,
@@ -28,7 +29,7 @@ def adamw_kernel(
         return
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = places < size
-    gradient = tl.load(gradient_ptr + places, mask=inside) / tl.load(factors_ptr + 1)
+    gradient = tl.load(gradient_ptr + places, mask=inside).to(tl.float32) / tl.load(factors_ptr + 1)
     mean, square = (
         tl.load(mean_ptr + places, mask=inside),
         tl.load(square_ptr + places, mask=inside),
@@ -37,13 +38,20 @@ def adamw_kernel(
     mean += (gradient - mean) * mean_rate
     square += (gradient * gradient - square) * square_rate
     move = tl.load(factors_ptr + 2) * mean / (tl.sqrt_rn(square * tl.load(factors_ptr + 3)) + eps)
-    tl.store(weight_ptr + places, weight - tl.load(factors_ptr + 4) * weight - move, mask=inside)
+    weight = weight - tl.load(factors_ptr + 4) * weight - move
+    tl.store(weight_ptr + places, weight, mask=inside)
+    if copy_ptr is not None:
+        tl.store(copy_ptr + places, weight, mask=inside)
     tl.store(mean_ptr + places, mean, mask=inside)
     tl.store(square_ptr + places, square, mask=inside)
 
 
-def launch(tensors: list[Tensor], factors: Tensor, group: Mapping[str, Any]) -> None:
-    """Updates contiguous fp32 (weight, gradient, mean, square) by an optimizer's `group`.
+def launch(
+    tensors: list[Tensor], copy: Tensor | None, factors: Tensor, group: Mapping[str, Any]
+) -> None:
+    """Updates contiguous (weight, gradient, mean, square) by an optimizer's `group`.
+
+    All are fp32, but for the gradient and a `copy` of the weight, which may be narrower.
 
     `factors` is (5,): whether to skip, the gradient's divisor, the learning rate over the mean's
     bias correction, 1 over the square's, and the learning rate times the weight decay.
@@ -51,4 +59,6 @@ def launch(tensors: list[Tensor], factors: Tensor, group: Mapping[str, Any]) -> 
     size, (beta1, beta2) = tensors[0].numel(), group["betas"]
     rates = (1.0 - beta1, 1.0 - beta2, group["eps"])
     if size:
-        adamw_kernel[(-(-size // BLOCK),)](*tensors, factors, size, *rates, BLOCK, num_warps=8)
+        adamw_kernel[(-(-size // BLOCK),)](
+            *tensors, copy, factors, size, *rates, BLOCK, num_warps=8
+        )

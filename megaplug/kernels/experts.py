@@ -4,7 +4,6 @@ Weights are (experts, outputs, inputs). Rows are sorted by expert, expert i's st
 `ends[i]`, and row r is a copy of token `sources[r]`.
 """
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -74,11 +73,14 @@ def weight_gradient(
     return out
 
 
+def added(rows: Tensor, slots: Tensor) -> Tensor:
+    """The sum of each token's rows, which are `slots[token]`."""
+    out: Tensor = torch.ops.megaplug.expert_sum(rows, slots)
+    return out
+
+
 def _launching(name: str) -> Callable[..., Any]:
-    """Triton is imported at the first call, since not every machine has it."""
-    return lambda *arguments: getattr(
-        importlib.import_module("megaplug.kernels.experts_triton"), f"launch_{name}"
-    )(*arguments)
+    return operators.launching("experts_triton", f"launch_{name}")
 
 
 def _empty_swiglu(
@@ -106,6 +108,11 @@ operators.define(
     "Tensor sources, Tensor table) -> (Tensor, Tensor)",
     _launching("swiglu_backward"),
     lambda _, down, halves, weights, *rest: (torch.empty_like(halves), torch.empty_like(weights)),
+)
+operators.define(
+    "expert_sum(Tensor rows, Tensor slots) -> Tensor",
+    _launching("sum"),
+    lambda rows, slots: rows.new_empty(slots.shape[0], rows.shape[1]),
 )
 operators.define(
     "expert_weight_gradient(Tensor left, Tensor right, Tensor sources, Tensor ends, "

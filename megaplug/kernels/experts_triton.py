@@ -198,6 +198,33 @@ def weight_gradient_kernel(
     tl.store(out_ptr + places, out, has_output[:, None] & has_input[None, :])
 
 
+@triton.jit
+def sum_kernel(
+    rows_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    COPIES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for copy in tl.static_range(COPIES):
+        row = tl.load(slots_ptr + token * COPIES + copy)
+        total += tl.load(rows_ptr + row * WIDTH + columns, columns < WIDTH)
+    tl.store(out_ptr + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def launch_sum(rows: Tensor, slots: Tensor) -> Tensor:
+    (tokens, copies), width = slots.shape, rows.shape[1]
+    out, block = rows.new_empty(tokens, width), min(1024, triton.next_power_of_2(width))
+    with torch.cuda.device_of(rows):
+        sum_kernel[tokens, triton.cdiv(width, block)](
+            rows.contiguous(), slots.contiguous(), out, copies, width, block
+        )
+    return out
+
+
 def launch_product(
     x: Tensor, weights: list[Tensor], sources: Tensor | None, table: Tensor
 ) -> Tensor:

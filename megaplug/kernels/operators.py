@@ -3,12 +3,20 @@
 Some run hundreds of times a step, and `custom_op`'s checks would cost more than the launch does.
 """
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 _LIBRARY = torch.library.Library("megaplug", "FRAGMENT")
+
+
+def launching(module: str, function: str) -> Callable[..., Any]:
+    """A function of a kernel's module. That is imported at the first call, since it needs Triton."""
+    return lambda *arguments: getattr(
+        importlib.import_module(f"megaplug.kernels.{module}"), function
+    )(*arguments)
 
 
 def define(

@@ -53,6 +53,9 @@ class Technique:
     # A user's loop is stopped if it ignores the model's loss, or `end_step`, where these matter.
     changes_loss = False
     needs_end_step = False
+    # Whether it uses the model's weights or their gradients outside a pass, other than those of its
+    # `fsdp_units` and `unsharded_parameters`. If none does, one rank keeps bf16 copies in place.
+    needs_master_weights = True
     steps_done = 0
     _scalars: Scalars | None = None
 

@@ -35,6 +35,8 @@ class LoadBalancing(Technique):
     It then gets that loss, but no `counter`.
     """
 
+    needs_master_weights = False
+
     def __init__(self, model: CausalLM, config: LossArguments) -> None:
         self._model, self.routers = model, find_routers(model)
         self._coefficient = _aux_loss_coefficient(model, self.routers, config)

@@ -67,6 +67,7 @@ class Rounding(Technique):
         walk = math.sqrt(max(steps, 1) / 3)  # of random unit steps, under a rate that falls to 0
         self._position_lr = drift / walk  # in gaps
         self._tensors: dict[str, _RoundedTensor] = {}
+        self.needs_master_weights = bool(targets)
 
     @torch.no_grad()
     def start(self, model: CausalLM, batches: Batches = ()) -> None:

@@ -14,7 +14,7 @@ micro-batches, and the ranks give up together.
 
 import functools
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -49,11 +49,18 @@ class _Shape:
 
 
 class CapturedStep:
-    """Stands in for `train_step`, for one model and optimizer. The next call spoils its output."""
+    """Stands in for `train_step`, for one model and optimizer. The next call spoils its output.
 
-    def __init__(self, handle: Handle) -> None:
+    `held` are the FSDP units that stay gathered from step to step.
+    """
+
+    def __init__(self, handle: Handle, held: Collection[object] = ()) -> None:
         self._device, self._pool = handle.model.device, torch.cuda.graph_pool_handle()
-        self._units = [one for one in handle.model.modules() if isinstance(one, FSDPModule)]
+        units = (one for one in handle.model.modules() if isinstance(one, FSDPModule))
+        self._units = [unit for unit in units if unit not in held]
+        # In a graph, several ranks cannot reuse one micro-batch's gradients for the next one's.
+        trained = sum(weight.nbytes for weight in handle.model.parameters() if weight.requires_grad)
+        self._micro_batch_bytes = trained if distributed.world_size() > 1 else 0
         self._shapes: dict[Hashable, _Shape] = {}
         self._graphs, self._is_possible = 0, True
 
@@ -64,13 +71,13 @@ class CapturedStep:
         micro_batches: Sequence[Batch],
         scalars: Scalars,
         max_grad_norm: float | None,
+        copies: Mapping[Tensor, Tensor] | None = None,
     ) -> StepOutput:
-        if not self._is_possible:
-            return train_step(handle, optimizer, micro_batches, scalars, max_grad_norm)
-
         def step(inputs: StepInputs) -> StepOutput:
-            return train_step(handle, optimizer, *inputs, max_grad_norm)
+            return train_step(handle, optimizer, *inputs, max_grad_norm, copies)
 
+        if not self._is_possible:
+            return step((micro_batches, scalars))
         # A pass outside `evaluating` leaves the weights gathered. FSDP would then skip its gather
         # in a capture, and after a replay it would take the old copy for the present weights.
         for unit in self._units:
@@ -116,15 +123,12 @@ class CapturedStep:
         return output
 
     def _has_memory(self, micro_batches: int) -> bool:
-        """The graphs keep a step's memory to themselves, and plain steps need as much again.
-
-        A graph also cannot reuse one micro-batch's gradients for the next one's.
-        """
+        """The graphs keep a step's memory to themselves, and plain steps need as much again."""
         device = self._device
         held, peak = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
         room = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held
-        gradients = sum(w.nbytes for w in self._units[0].parameters() if w.requires_grad)
-        return MEMORY_MARGIN * (2 * (peak - held) + (micro_batches - 1) * gradients) <= room
+        gradients = (micro_batches - 1) * self._micro_batch_bytes
+        return MEMORY_MARGIN * (2 * (peak - held) + gradients) <= room
 
     def _capture(
         self, step: Callable[[], StepOutput], handle: Handle

@@ -12,7 +12,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from types import MappingProxyType
 
@@ -30,6 +30,7 @@ from megaplug.training.captured_step import CapturedStep
 from megaplug.training.checkpoints.checkpointer import Checkpointer
 from megaplug.training.checkpoints.state import TrainingState
 from megaplug.training.failures import Failures
+from megaplug.training.one_rank import OneRankWeights
 from megaplug.training.optimizer import build_optimizer, lr_multiplier
 from megaplug.training.step import GRADIENT_NORM, LR_MULTIPLIER, scalars_on, train_step
 
@@ -105,11 +106,14 @@ def train(
                 _require_health(state, max_bad_steps)
                 last = done.ended
 
-        for queued in _queue_steps(state, batches, steps, config, failures, cuda_graph):
+        weights = stack.enter_context(closing(OneRankWeights(handle)))
+        for queued in _queue_steps(state, weights, batches, steps, config, failures, cuda_graph):
             waiting.append(queued)
             saves = checkpointer is not None and checkpointer.is_due(queued.number, steps)
             needs_model = any(callback.uses_model_after(queued.number) for callback in callbacks)
             is_last = queued.number == steps
+            if saves or needs_model:
+                weights.release()
             finish_steps(0 if saves or needs_model or is_last else _steps_ahead(model, callbacks))
             if needs_model:
                 last = _Timestamp(model.device)
@@ -120,6 +124,7 @@ def train(
             if failures.agreed:
                 break
 
+        weights.release()
         finish_steps(0)
         if state.progress.step < steps:
             failures.agree()
@@ -149,6 +154,7 @@ def _steps_ahead(model: CausalLM, callbacks: Sequence[Callback]) -> int:
 
 def _queue_steps(
     state: TrainingState,
+    weights: OneRankWeights,
     batches: Iterator[Sequence[Batch]],
     steps: int,
     config: OptimConfig,
@@ -157,13 +163,15 @@ def _queue_steps(
 ) -> Iterator[_QueuedStep]:
     """Starts one step after another. It ends early if a lone rank fails before an update."""
     handle, device = state.handle, state.model.device
-    take_step = CapturedStep(handle) if cuda_graph else train_step
+    take_step = CapturedStep(handle, weights.units) if cuda_graph else train_step
     for number in range(state.progress.step + 1, steps + 1):
         began, multiplier = _Timestamp(device), lr_multiplier(config, number, steps)
         scalars = scalars_on(device, {LR_MULTIPLIER: multiplier, **handle.schedule()})
         random_states, steps_done = state.random_states(), handle.steps_done
         try:
-            step = take_step(handle, state.optimizer, next(batches), scalars, config.max_grad_norm)
+            weights.hold()
+            arguments = next(batches), scalars, config.max_grad_norm, weights.copies
+            step = take_step(handle, state.optimizer, *arguments)
         except Exception as error:
             # Other ranks are inside this step's collectives, and half an update cannot be saved.
             if distributed.world_size() > 1 or handle.steps_done != steps_done:

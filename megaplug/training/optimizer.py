@@ -1,8 +1,8 @@
 """AdamW, its learning-rate schedule, and gradient clipping over shards."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -57,11 +57,13 @@ def gradient_norm(optimizer: torch.optim.Optimizer) -> Tensor:
     over the gates' threshold within a few steps.
     """
     gradients = [weight.grad for weight in _weights(optimizer) if weight.grad is not None]
+    norms: list[Tensor] = []
+    for dtype in dict.fromkeys(gradient.dtype for gradient in gradients):  # a kernel takes only one
+        shards = [_local(gradient) for gradient in gradients if gradient.dtype == dtype]
+        norms += torch._foreach_norm(shards, dtype=torch.float64)
     if not isinstance(gradients[0], DTensor):  # the model is whole, on one device
-        norms = torch._foreach_norm(gradients, dtype=torch.float64)
         return torch.stack(norms).square().sum().sqrt()
-    mesh, shards = gradients[0].device_mesh, [_local(gradient) for gradient in gradients]
-    norms = torch._foreach_norm(shards, dtype=torch.float64)
+    mesh = gradients[0].device_mesh
     squares = torch.stack([norm.to(mesh.device_type) for norm in norms]).square().sum()
     replicas = mesh.size() // mesh.shape[-1]
     return (distributed.all_reduce_sum(squares) / replicas).sqrt()
@@ -69,20 +71,25 @@ def gradient_norm(optimizer: torch.optim.Optimizer) -> Tensor:
 
 @torch.no_grad()
 def update(
-    optimizer: Any, lr_multiplier: Tensor, norm: Tensor, max_norm: float | None, skip: Tensor
+    optimizer: Any,
+    lr_multiplier: Tensor,
+    norm: Tensor,
+    max_norm: float | None,
+    skip: Tensor,
+    copies: Mapping[Tensor, Tensor] | None = None,
 ) -> None:
-    """Clips the gradients, steps unless `skip`, and drops them, all decided on the device."""
+    """Clips the gradients, steps unless `skip`, and drops them, all decided on the device.
+
+    A weight with an entry in `copies` is written there too, in that tensor's dtype.
+    """
     divisor = torch.ones_like(norm) if max_norm is None else (norm / max_norm).clamp(min=1)
     if norm.is_cuda and not all(w.is_cuda for w in _weights(optimizer)):  # some are offloaded
         divisor, skip, lr_multiplier = divisor.cpu(), skip.cpu(), lr_multiplier.cpu()
     for group in optimizer.param_groups:
         lr = group["peak_lr"] * lr_multiplier
         group["lr"] = lr.float() if lr.is_cuda else lr  # the GPU's kernel reads fp32
-    if is_supported(divisor.device):
-        _step_with_kernel(optimizer, divisor.float(), skip.float())
-    else:  # the fused AdamW takes both as it does from a gradient scaler
-        optimizer.grad_scale, optimizer.found_inf = divisor.float(), skip.float()
-        optimizer.step()
+    step = _step_with_kernel if is_supported(divisor.device) else _step_with_pytorch
+    step(optimizer, divisor.float(), skip.float(), copies or {})
     optimizer.zero_grad()
 
 
@@ -94,7 +101,21 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _step_with_kernel(optimizer: Any, divisor: Tensor, skip: Tensor) -> None:
+def _step_with_pytorch(
+    optimizer: Any, divisor: Tensor, skip: Tensor, copies: Mapping[Tensor, Tensor]
+) -> None:
+    weights = [weight for weight in _weights(optimizer) if weight.grad is not None]
+    for weight in weights:
+        weight.grad = cast(Tensor, weight.grad).to(weight.dtype)
+    optimizer.grad_scale, optimizer.found_inf = divisor, skip  # as a gradient scaler gives them
+    optimizer.step()
+    for weight in filter(copies.__contains__, weights):
+        copies[weight].copy_(_local(weight))
+
+
+def _step_with_kernel(
+    optimizer: Any, divisor: Tensor, skip: Tensor, copies: Mapping[Tensor, Tensor]
+) -> None:
     """Keeps the state that `optimizer.step` would."""
     from megaplug.kernels import adamw_triton
 
@@ -115,4 +136,4 @@ def _step_with_kernel(optimizer: Any, divisor: Tensor, skip: Tensor) -> None:
             weights, states, torch.stack(columns, 1).float(), strict=True
         ):
             tensors = (weight, weight.grad, *(state[name] for name in _MOMENTS))
-            adamw_triton.launch([_local(tensor) for tensor in tensors], factors, group)
+            adamw_triton.launch([*map(_local, tensors)], copies.get(weight), factors, group)

@@ -1,7 +1,6 @@
 """FSDP2, applied the same way on one rank and on many."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -9,7 +8,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
-    FSDPModule,
     MixedPrecisionPolicy,
     OffloadPolicy,
     fully_shard,
@@ -72,27 +70,3 @@ def shard(
             offload_policy=OffloadPolicy() if unit is model else offload,
             reshard_after_forward=unit is not model and (mesh.shape[-1] > 1 or config.cpu_offload),
         )
-    if mesh.size() == 1 and not config.cpu_offload:
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                module.set_custom_reduce_scatter(cast(Any, _OneRankReduceScatter()))
-
-
-class _OneRankReduceScatter:
-    """Spares one rank a copy of its gradients, through FSDP's hook for a custom reduce-scatter.
-
-    On one rank FSDP reduces by copying its input buffer to its output buffer. It asks for them in
-    that order, and given the same one twice it copies nothing.
-    """
-
-    def __init__(self) -> None:
-        self._input: torch.Tensor | None = None
-
-    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        if (buffer := self._input) is None:
-            self._input = torch.empty(size, dtype=dtype, device=device)
-            return self._input
-        self._input = None
-        if buffer.is_cuda:  # the output is used on another stream than the input was made on
-            buffer.record_stream(torch.cuda.current_stream(device))
-        return buffer

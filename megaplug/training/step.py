@@ -32,6 +32,7 @@ def train_step(
     micro_batches: Sequence[Batch],
     scalars: Scalars,
     max_grad_norm: float | None,
+    copies: Mapping[torch.Tensor, torch.Tensor] | None = None,
 ) -> list[DeviceMetrics]:
     handle.begin_step(micro_batches, scalars)
     for number, batch in enumerate(micro_batches, 1):
@@ -42,7 +43,7 @@ def train_step(
         technique.before_update()
     norm = gradient_norm(optimizer)
     is_finite, metrics = handle.end_step_async(norm.isfinite())
-    update(optimizer, scalars[LR_MULTIPLIER], norm, max_grad_norm, skip=~is_finite)
+    update(optimizer, scalars[LR_MULTIPLIER], norm, max_grad_norm, ~is_finite, copies)
     for technique in handle.techniques:
         technique.after_update()
     return [*metrics, DeviceMetrics({GRADIENT_NORM: norm})]

@@ -70,7 +70,7 @@ def launch_all(has_fp8):
     narrow = torch.float8_e4m3fn if has_fp8 else torch.bfloat16
     rescale_triton.launch(weight[:256], line, *empty_twice(weight[:256], narrow))
     group = {"betas": (0.9, 0.95), "eps": 1e-8, "lr": 1e-3, "weight_decay": 0.1}
-    adamw_triton.launch([line] * 4, line, group)
+    adamw_triton.launch([line] * 4, weight[0], line, group)
 
 
 def compile_all(capability):

@@ -12,7 +12,7 @@ from transformers.activations import SiLUActivation
 
 from megaplug.kernels import experts as kernels
 from megaplug.kernels.support import is_supported_in_graph
-from megaplug.models.experts.grouped import added, sort_by_expert
+from megaplug.models.experts.grouped import sort_by_expert
 
 LEAST_ROWS = 16  # for each expert, on average. With fewer, as in decoding, a tile is mostly empty.
 SIZE_STEP = 16  # or the kernels' loads would not be aligned
@@ -81,7 +81,7 @@ class _SwiGLU(torch.autograd.Function):
         halves, inner = kernels.swiglu(tokens, ups, row_weights, sources, table)
         where = sources, slots, ends, table
         ctx.save_for_backward(tokens, row_weights, halves, inner, *where, down, *ups)
-        return added(kernels.product(inner, [down], None, table), slots)
+        return kernels.added(kernels.product(inner, [down], None, table), slots)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -101,7 +101,7 @@ class _SwiGLU(torch.autograd.Function):
             )
         ]
         for_stacks += [None] * (len(ups) == 1)
-        return added(for_rows, slots), for_row_weights, None, None, None, *for_stacks
+        return kernels.added(for_rows, slots), for_row_weights, None, None, None, *for_stacks
 
 
 class _Linear(torch.autograd.Function):
@@ -119,4 +119,4 @@ class _Linear(torch.autograd.Function):
         for_rows, for_weight = kernels.product(gradient, [weight.mT], None, table), None
         if ctx.needs_input_grad[4]:
             for_weight = kernels.weight_gradient(gradient, tokens, sources, ends, False)
-        return added(for_rows, slots), None, None, None, for_weight
+        return kernels.added(for_rows, slots), None, None, None, for_weight

@@ -4,20 +4,19 @@ They compute what `sdpa` does. Knowing how our batches are laid out, they need n
 which would make the host wait for the device.
 """
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from megaplug.base.causal_lm import CausalLM
 from megaplug.errors import UnsupportedModelError
+from megaplug.kernels.packed_attention import HEAD_LIMIT, HEAD_STEP, packed_attention
 from megaplug.kernels.support import is_supported, is_supported_in_graph
 from megaplug.kernels.token_attention import token_attention
 from megaplug.models.experts.backend import EXPERTS
@@ -28,11 +27,6 @@ DECODING = "megaplug_decoding"
 # On an attention module whose gate skips: a function that gives (batch,) zeros for the skipped
 # sequences, or False if the host knows that all are.
 KEPT_TOKENS = "kept_tokens"
-_GQA_ARGUMENT = (
-    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-)
-_VARLEN_HEAD_LIMIT = 256
-_varlen: Any = varlen_attn  # its keywords vary by release
 
 
 def mixes_by_attention_alone(model: CausalLM) -> bool:
@@ -86,11 +80,11 @@ def _packed_attention(
         )
     batch, _, length, size = query.shape
     plain = mask is None and not kwargs.get("dropout") and kwargs.get("position_bias") is None
-    fits = size == value.shape[-1] <= _VARLEN_HEAD_LIMIT and size % 8 == 0
+    fits = size == value.shape[-1] <= HEAD_LIMIT and size % HEAD_STEP == 0
     if plain and fits and query.dtype == torch.bfloat16 and is_supported_in_graph(query.device):
-        in_line = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
-        settings = {"scale": kwargs.get("scaling"), "window_size": (-1, 0), **_GQA_ARGUMENT}
-        mixed = _varlen(*in_line, bounds, bounds, length, length, **settings)
+        query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
+        scale = kwargs.get("scaling") or size**-0.5
+        mixed = packed_attention(query, key, value, bounds, length, scale)
         return mixed.unflatten(0, (batch, length)), None
 
     positions = torch.arange(batch * length, device=query.device, dtype=bounds.dtype)

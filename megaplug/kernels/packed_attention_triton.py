@@ -1,0 +1,233 @@
+"""Causal attention within each document of a packed batch, in the manner of FlashAttention-2.
+
+Tiles ignore where documents begin. A tile of queries walks the keys from its first document's start
+to its own end, and needs a mask only at either end of that walk. The backward pass has one kernel
+for the queries and one for the keys and values, so that nothing is added atomically.
+
+Queries, keys and values are (tokens, heads x size) matrices, and statistics are (heads, tokens).
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megaplug.kernels.tiles import LOG2_E, Tiling, descriptor_of
+
+# By head size, a fast one on an H200. A program has `rows` tokens, and takes `columns` at a time.
+TILINGS = {
+    "forward": {64: Tiling(128, 64, 64, 8, 3), 128: Tiling(128, 128, 128, 8, 3)},
+    "queries": {64: Tiling(128, 64, 64, 8, 3), 128: Tiling(128, 64, 128, 8, 3)},
+    "keys": {64: Tiling(128, 64, 64, 8, 3), 128: Tiling(128, 64, 128, 8, 3)},
+}
+
+
+@triton.jit
+def _walk_of_queries(
+    starts_ptr: tl.tensor,
+    first: tl.tensor,
+    tokens: tl.tensor,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's rows, their documents' starts, its first key, and the first that all rows see."""
+    rows = first + tl.arange(0, ROWS)
+    starts = tl.load(starts_ptr + tl.minimum(rows, tokens - 1))
+    latest = tl.load(starts_ptr + tl.minimum(first + ROWS, tokens) - 1)
+    clear = tl.minimum(tl.cdiv(latest, STEP) * STEP, first)
+    return rows, starts, tl.load(starts_ptr + first) // STEP * STEP, clear
+
+
+@triton.jit
+def _within(scores: tl.tensor, at: tl.tensor, firsts: tl.tensor, lasts: tl.tensor) -> tl.tensor:
+    """Keeps each row's scores for the tokens from its first to its last. The columns start `at`."""
+    columns = at + tl.arange(0, scores.shape[1])[None, :]
+    return tl.where(
+        (columns >= firsts[:, None]) & (columns <= lasts[:, None]), scores, -float("inf")
+    )
+
+
+@triton.jit
+def attention_forward_kernel(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    out: tl.tensor,
+    starts_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    scale: tl.tensor,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    ROWS: tl.constexpr = query.block_shape[0]
+    STEP: tl.constexpr = key.block_shape[0]
+    SIZE: tl.constexpr = key.block_shape[1]
+    # A document's last tiles have the most to do, so they start first.
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS * ROWS
+    head = tl.program_id(0) % HEADS
+    rows, starts, earliest, clear = _walk_of_queries(starts_ptr, first, tokens, ROWS, STEP)
+    queries, shared = query.load([first, head * SIZE]), head // GROUP * SIZE
+    top, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    mixed, factor = tl.zeros((ROWS, SIZE), tl.float32), scale * LOG2_E
+    for masked in tl.static_range(2):
+        for place in range(earliest if masked else clear, clear + ROWS if masked else first, STEP):
+            at = place + tl.where(place < clear, 0, first - clear) if masked else place
+            scores = tl.dot(queries, key.load([at, shared]).T)
+            if masked:
+                scores = _within(scores, at, starts, rows)
+            new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+            shrink, weights = tl.exp2(top - new_top), tl.exp2(scores * factor - new_top[:, None])
+            top, mass = new_top, mass * shrink + tl.sum(weights, 1)
+            mixed *= shrink[:, None]
+            mixed = tl.dot(weights.to(queries.dtype), value.load([at, shared]), mixed)
+    out.store([first, head * SIZE], (mixed / mass[:, None]).to(queries.dtype))
+    tl.store(sums_ptr + head * tokens + rows, top + tl.log2(mass), rows < tokens)
+
+
+@triton.jit
+def attention_queries_kernel(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    out: tl.tensor,
+    gradient: tl.tensor,
+    for_query: tl.tensor,
+    starts_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    scale: tl.tensor,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """Also stores each query's mean, under its softmax, of the gradients of its weights."""
+    ROWS: tl.constexpr = query.block_shape[0]
+    STEP: tl.constexpr = key.block_shape[0]
+    SIZE: tl.constexpr = key.block_shape[1]
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS * ROWS
+    head = tl.program_id(0) % HEADS
+    rows, starts, earliest, clear = _walk_of_queries(starts_ptr, first, tokens, ROWS, STEP)
+    queries, gradients = query.load([first, head * SIZE]), gradient.load([first, head * SIZE])
+    means = tl.sum(out.load([first, head * SIZE]).to(tl.float32) * gradients, 1)
+    tl.store(means_ptr + head * tokens + rows, means, rows < tokens)
+    sums = tl.load(sums_ptr + head * tokens + rows, rows < tokens, 0.0)
+    total, shared = tl.zeros((ROWS, SIZE), tl.float32), head // GROUP * SIZE
+    for masked in tl.static_range(2):
+        for place in range(earliest if masked else clear, clear + ROWS if masked else first, STEP):
+            at = place + tl.where(place < clear, 0, first - clear) if masked else place
+            keys = key.load([at, shared])
+            scores = tl.dot(queries, keys.T)
+            for_weights = tl.dot(gradients, value.load([at, shared]).T)
+            if masked:
+                scores = _within(scores, at, starts, rows)
+            weights = tl.exp2(scores * (scale * LOG2_E) - sums[:, None])
+            total = tl.dot((weights * (for_weights - means[:, None])).to(keys.dtype), keys, total)
+    for_query.store([first, head * SIZE], (total * scale).to(queries.dtype))
+
+
+@triton.jit
+def attention_keys_kernel(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    gradient: tl.tensor,
+    for_key: tl.tensor,
+    for_value: tl.tensor,
+    ends_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    scale: tl.tensor,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """A tile of keys walks the queries of all its heads, from itself to its last document's end."""
+    ROWS: tl.constexpr = key.block_shape[0]
+    STEP: tl.constexpr = query.block_shape[0]
+    SIZE: tl.constexpr = key.block_shape[1]
+    first, shared = tl.program_id(0) // (HEADS // GROUP) * ROWS, tl.program_id(0) % (HEADS // GROUP)
+    rows, past = first + tl.arange(0, ROWS), first + ROWS
+    lasts = tl.load(ends_ptr + tl.minimum(rows, tokens - 1)) - 1
+    clear = tl.maximum(tl.load(ends_ptr + first) // STEP * STEP - past, 0)  # queries that see all
+    reach = tl.load(ends_ptr + tl.minimum(past, tokens) - 1) - first
+    keys, values = key.load([first, shared * SIZE]), value.load([first, shared * SIZE])
+    for_keys, for_values = tl.zeros((ROWS, SIZE), tl.float32), tl.zeros((ROWS, SIZE), tl.float32)
+    for masked in tl.static_range(2):
+        for number in range(GROUP * tl.cdiv(reach - clear if masked else clear, STEP)):
+            head, place = shared * GROUP + number % GROUP, number // GROUP * STEP
+            at = first + place + tl.where(place < ROWS, 0, clear) if masked else past + place
+            columns = tl.multiple_of(at, STEP) + tl.arange(0, STEP)
+            sums = tl.load(sums_ptr + head * tokens + columns, columns < tokens, 0.0)
+            means = tl.load(means_ptr + head * tokens + columns, columns < tokens, 0.0)
+            queries, gradients = query.load([at, head * SIZE]), gradient.load([at, head * SIZE])
+            scores, for_weights = tl.dot(keys, queries.T), tl.dot(values, gradients.T)
+            if masked:
+                scores = _within(scores, at, rows, lasts)
+            weights = tl.exp2(scores * (scale * LOG2_E) - sums[None, :])
+            for_values = tl.dot(weights.to(keys.dtype), gradients, for_values)
+            for_scores = weights * (for_weights - means[None, :])
+            for_keys = tl.dot(for_scores.to(keys.dtype), queries, for_keys)
+    for_key.store([first, shared * SIZE], (for_keys * scale).to(keys.dtype))
+    for_value.store([first, shared * SIZE], for_values.to(keys.dtype))
+
+
+def launch_forward(
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Also returns the softmaxes' log-sum-exps, in base 2."""
+    (tokens, heads, _), tiling = query.shape, _tiling("forward", query)
+    out, sums = query.new_empty(query.shape), query.new_empty(heads, tokens, dtype=torch.float32)
+    with torch.cuda.device_of(query):
+        attention_forward_kernel[(triton.cdiv(tokens, tiling.rows) * heads,)](
+            *_blocks(tiling.rows, query),
+            *_blocks(tiling.columns, key, value),
+            *_blocks(tiling.rows, out),
+            *(starts, sums, scale, tokens, heads, heads // key.shape[1]),
+            **tiling.options,
+        )
+    return out, sums
+
+
+def launch_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    sums: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    (tokens, heads, _), means = query.shape, torch.empty_like(sums)
+    for_query, for_key, for_value = (part.new_empty(part.shape) for part in (query, key, value))
+    common = sums, means, scale, tokens, heads, heads // key.shape[1]
+    with torch.cuda.device_of(query):
+        tiling = _tiling("queries", query)
+        attention_queries_kernel[(triton.cdiv(tokens, tiling.rows) * heads,)](
+            *_blocks(tiling.rows, query),
+            *_blocks(tiling.columns, key, value),
+            *_blocks(tiling.rows, out, gradient, for_query),
+            *(starts, *common),
+            **tiling.options,
+        )
+        tiling = _tiling("keys", query)
+        attention_keys_kernel[(triton.cdiv(tokens, tiling.rows) * key.shape[1],)](
+            *_blocks(tiling.columns, query),
+            *_blocks(tiling.rows, key, value),
+            *_blocks(tiling.columns, gradient),
+            *_blocks(tiling.rows, for_key, for_value),
+            *(ends, *common),
+            **tiling.options,
+        )
+    return for_query, for_key, for_value
+
+
+def _blocks(rows: int, *parts: Tensor) -> list[object]:
+    """Of each (tokens, heads, size) part, blocks of one head."""
+    return [descriptor_of(part.flatten(1), rows, part.shape[2]) for part in parts]
+
+
+def _tiling(kernel: str, query: Tensor) -> Tiling:
+    return TILINGS[kernel][query.shape[2]]
