@@ -42,10 +42,9 @@ def measure(shapes: Shapes) -> Results:
     labels = torch.randint(vocab, (tokens,), device=device())
     halved = labels.index_fill(0, torch.randperm(tokens, device=device())[: tokens // 2], -100)
     whole = (hidden, weight, labels)
-    ours = functools.partial(megaplug.linear_cross_entropy, chunk_size=shapes.chunk_size)
+    ours = megaplug.linear_cross_entropy
     contenders: dict[str, tuple[Loss, Problem]] = {
         "megaplug": (ours, whole),
-        "megaplug, default chunks": (megaplug.linear_cross_entropy, whole),
         "megaplug, chunks of 1,024": (functools.partial(ours, chunk_size=1024), whole),
         "megaplug, half the labels masked": (ours, (hidden, weight, halved)),
         "megaplug, frozen head": (ours, (hidden, weight.detach(), labels)),

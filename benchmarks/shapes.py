@@ -55,7 +55,6 @@ class Shapes:
     )
     rows: int = 8
     seq_len: int = 2048
-    chunk_size: int = 4096
     warm_up_steps: int = 4
     timed_steps: int = 24
     sampler_batches: tuple[int, ...] = (1, 64, 256, 1024)

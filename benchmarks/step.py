@@ -35,9 +35,8 @@ LARGEST_LOSS_GAP = 0.02
 
 @dataclasses.dataclass(frozen=True)
 class Peer:
-    compiled: bool = False  # the blocks, and the loss unless another is named
+    compiled: bool = False  # the blocks and the loss
     liger: bool = False  # all of its kernels, or in a compiled model only its experts
-    loss: losses.Loss | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +65,7 @@ def _convert_by_torchao(handle: Any) -> int:
     return 0
 
 
-_FP8 = {"train.precision": "fp8", "model.chunkloss_plan.chunk_size": 8192}
+_FP8 = {"train.precision": "fp8"}
 # The first with a given batch is the one whose losses the others must give.
 CONTENDERS: dict[str, dict[str, Peer | Titan | Ours]] = {
     "dense": {
@@ -76,8 +75,6 @@ CONTENDERS: dict[str, dict[str, Peer | Titan | Ours]] = {
         "torchtitan": Titan(),
         "torchtitan, fused RoPE": Titan(real_rope=True),
         "megaplug": Ours(),
-        "compiled, Liger's loss": Peer(compiled=True, loss=losses.liger),
-        "compiled, Cut Cross-Entropy": Peer(compiled=True, loss=losses.cut_cross_entropy),
         "torchtitan, FP8": Titan(fp8=True),
         "torchtitan, FP8, fused RoPE": Titan(real_rope=True, fp8=True),
         "megaplug, FP8": Ours(_FP8),
@@ -145,7 +142,6 @@ def job_of(contender: Ours, model: str, shapes: Shapes, folder: Path, steps: int
         "model.tokenizer_name_or_path": str(folder / "tokenizer"),
         "model.attn_implementation": "sdpa",
         "model.enable_chunk_loss": True,
-        "model.chunkloss_plan.chunk_size": shapes.chunk_size,
         "data.train": str(folder / "text.txt"),
         "data.held_out_share": 0.0,
         "data.seq_len": shapes.seq_len,
@@ -271,7 +267,7 @@ def _sharded_peer(peer: Peer | Titan, job: JobConfig, on: torch.device) -> Any:
         liger.apply_liger_kernel_to_qwen3_moe(**others)
     model = _load(job).to(on).float().train()
     if peer.compiled:
-        loss = peer.loss or torch.compile(losses.eager)
+        loss = torch.compile(losses.eager)
 
         def forward(input_ids: Any, labels: Any, use_cache: bool) -> Any:
             hidden = model.model(input_ids=input_ids, use_cache=use_cache).last_hidden_state

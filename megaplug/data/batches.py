@@ -34,10 +34,13 @@ def shuffled_steps(
 
 
 def micro_batches(
-    sequences: Sequence[TokenSequence], size: int, device: torch.device
+    sequences: Sequence[TokenSequence], size: int, device: torch.device, seq_len: int = 0
 ) -> list[Batch]:
-    """This rank's share of `sequences`, in batches of at most `size`."""
-    longest = max(map(len, sequences), default=0)
+    """This rank's share of `sequences`, in batches of at most `size`.
+
+    On a GPU, widths are rounded up as far as `seq_len`, so that steps repeat their shapes.
+    """
+    longest = max([*map(len, sequences), 0 if device.type == "cpu" else seq_len])
     batches = []
     for packs in _split_for_rank([[sequence] for sequence in sequences], size):
         needed = max((len(sequence) for pack in packs for sequence in pack), default=1)

@@ -52,7 +52,7 @@ class JobContext:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def batches(self, sequences: Sequence[TokenSequence], device: torch.device) -> list[Batch]:
-        return micro_batches(sequences, self.micro_batch_size, device)
+        return micro_batches(sequences, self.micro_batch_size, device, self.job.data.seq_len)
 
     @property
     def synthetic_sequences(self) -> int:

@@ -1,6 +1,5 @@
 """Makes one GGUF: writes each way of making it, keeps the best, and checks that in llama.cpp."""
 
-import gc
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -109,8 +108,7 @@ class GgufFile:
         dtype = layout.architecture.computed_in(layout.dtype)
         path, tokenizer = self.reader.path, context.tokenizer
         result = check_in_llama_cpp(path, model, tokenizer, tokens, dtype, self._stops)
-        del model
-        gc.collect()  # hooks keep it in a cycle, with the weights that it has kept
+        model.to("meta")  # hooks keep it in a cycle, with the weights that it has kept
         return result
 
 

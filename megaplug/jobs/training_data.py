@@ -37,7 +37,7 @@ class TrainingData:
         order = config.batch_size, config.seed, done
         if self.packs is None:
             for sequences in shuffled_steps(self.train, *order):
-                yield micro_batches(sequences, micro_batch_size, device)
+                yield micro_batches(sequences, micro_batch_size, device, self.seq_len)
         else:
             for packs in shuffled_steps(self.packs, *order):
                 yield packed_micro_batches(packs, micro_batch_size, self.seq_len, device)

@@ -109,7 +109,7 @@ def _exponentiate(
         out.store([first_row, tile * TILE], e.to(out.dtype))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def sweep_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -141,7 +141,7 @@ def sweep_kernel(
         )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def second_sweep_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,

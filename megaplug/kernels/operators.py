@@ -13,7 +13,7 @@ _LIBRARY = torch.library.Library("megaplug", "FRAGMENT")
 
 
 def launching(module: str, function: str) -> Callable[..., Any]:
-    """A function of a kernel's module. That is imported at the first call, since it needs Triton."""
+    """A function of a kernel's module. That needs Triton, so the first call imports it."""
     return lambda *arguments: getattr(
         importlib.import_module(f"megaplug.kernels.{module}"), function
     )(*arguments)

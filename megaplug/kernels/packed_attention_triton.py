@@ -12,30 +12,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megaplug.kernels.tiles import LOG2_E, Tiling, descriptor_of
+from megaplug.kernels.tiles import LOG2_E, descriptor_of
 
-# By head size, a fast one on an H200. A program has `rows` tokens, and takes `columns` at a time.
-TILINGS = {
-    "forward": {64: Tiling(128, 64, 64, 8, 3), 128: Tiling(128, 128, 128, 8, 3)},
-    "queries": {64: Tiling(128, 64, 64, 8, 3), 128: Tiling(128, 64, 128, 8, 3)},
-    "keys": {64: Tiling(128, 64, 64, 8, 3), 128: Tiling(128, 64, 128, 8, 3)},
-}
+TILE = tl.constexpr(64)  # tokens, of queries and of keys
+# By head size, each kernel's pipeline stages, as was fastest on an H200.
+STAGES = {64: {"forward": 2, "backward": 3}, 128: {"forward": 3, "backward": 2}}
 
 
 @triton.jit
 def _walk_of_queries(
-    starts_ptr: tl.tensor,
-    first: tl.tensor,
-    tokens: tl.tensor,
-    ROWS: tl.constexpr,
-    STEP: tl.constexpr,
+    starts_ptr: tl.tensor, first: tl.tensor, tokens: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A tile's rows, their documents' starts, its first key, and the first that all rows see."""
-    rows = first + tl.arange(0, ROWS)
+    rows = first + tl.arange(0, TILE)
     starts = tl.load(starts_ptr + tl.minimum(rows, tokens - 1))
-    latest = tl.load(starts_ptr + tl.minimum(first + ROWS, tokens) - 1)
-    clear = tl.minimum(tl.cdiv(latest, STEP) * STEP, first)
-    return rows, starts, tl.load(starts_ptr + first) // STEP * STEP, clear
+    latest = tl.load(starts_ptr + tl.minimum(first + TILE, tokens) - 1)
+    clear = tl.minimum(tl.cdiv(latest, TILE) * TILE, first)
+    return rows, starts, tl.load(starts_ptr + first) // TILE * TILE, clear
 
 
 @triton.jit
@@ -60,18 +53,16 @@ def attention_forward_kernel(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    ROWS: tl.constexpr = query.block_shape[0]
-    STEP: tl.constexpr = key.block_shape[0]
     SIZE: tl.constexpr = key.block_shape[1]
     # A document's last tiles have the most to do, so they start first.
-    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS * ROWS
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS * TILE
     head = tl.program_id(0) % HEADS
-    rows, starts, earliest, clear = _walk_of_queries(starts_ptr, first, tokens, ROWS, STEP)
+    rows, starts, earliest, clear = _walk_of_queries(starts_ptr, first, tokens)
     queries, shared = query.load([first, head * SIZE]), head // GROUP * SIZE
-    top, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
-    mixed, factor = tl.zeros((ROWS, SIZE), tl.float32), scale * LOG2_E
+    top, mass = tl.full((TILE,), -1e30, tl.float32), tl.zeros((TILE,), tl.float32)
+    mixed, factor = tl.zeros((TILE, SIZE), tl.float32), scale * LOG2_E
     for masked in tl.static_range(2):
-        for place in range(earliest if masked else clear, clear + ROWS if masked else first, STEP):
+        for place in range(earliest if masked else clear, clear + TILE if masked else first, TILE):
             at = place + tl.where(place < clear, 0, first - clear) if masked else place
             scores = tl.dot(queries, key.load([at, shared]).T)
             if masked:
@@ -90,8 +81,8 @@ def attention_queries_kernel(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    out: tl.tensor,
     gradient: tl.tensor,
+    out: tl.tensor,
     for_query: tl.tensor,
     starts_ptr: tl.tensor,
     sums_ptr: tl.tensor,
@@ -102,19 +93,17 @@ def attention_queries_kernel(
     GROUP: tl.constexpr,
 ) -> None:
     """Also stores each query's mean, under its softmax, of the gradients of its weights."""
-    ROWS: tl.constexpr = query.block_shape[0]
-    STEP: tl.constexpr = key.block_shape[0]
     SIZE: tl.constexpr = key.block_shape[1]
-    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS * ROWS
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS * TILE
     head = tl.program_id(0) % HEADS
-    rows, starts, earliest, clear = _walk_of_queries(starts_ptr, first, tokens, ROWS, STEP)
+    rows, starts, earliest, clear = _walk_of_queries(starts_ptr, first, tokens)
     queries, gradients = query.load([first, head * SIZE]), gradient.load([first, head * SIZE])
     means = tl.sum(out.load([first, head * SIZE]).to(tl.float32) * gradients, 1)
     tl.store(means_ptr + head * tokens + rows, means, rows < tokens)
     sums = tl.load(sums_ptr + head * tokens + rows, rows < tokens, 0.0)
-    total, shared = tl.zeros((ROWS, SIZE), tl.float32), head // GROUP * SIZE
+    total, shared = tl.zeros((TILE, SIZE), tl.float32), head // GROUP * SIZE
     for masked in tl.static_range(2):
-        for place in range(earliest if masked else clear, clear + ROWS if masked else first, STEP):
+        for place in range(earliest if masked else clear, clear + TILE if masked else first, TILE):
             at = place + tl.where(place < clear, 0, first - clear) if masked else place
             keys = key.load([at, shared])
             scores = tl.dot(queries, keys.T)
@@ -143,21 +132,19 @@ def attention_keys_kernel(
     GROUP: tl.constexpr,
 ) -> None:
     """A tile of keys walks the queries of all its heads, from itself to its last document's end."""
-    ROWS: tl.constexpr = key.block_shape[0]
-    STEP: tl.constexpr = query.block_shape[0]
     SIZE: tl.constexpr = key.block_shape[1]
-    first, shared = tl.program_id(0) // (HEADS // GROUP) * ROWS, tl.program_id(0) % (HEADS // GROUP)
-    rows, past = first + tl.arange(0, ROWS), first + ROWS
+    first, shared = tl.program_id(0) // (HEADS // GROUP) * TILE, tl.program_id(0) % (HEADS // GROUP)
+    rows, past = first + tl.arange(0, TILE), first + TILE
     lasts = tl.load(ends_ptr + tl.minimum(rows, tokens - 1)) - 1
-    clear = tl.maximum(tl.load(ends_ptr + first) // STEP * STEP - past, 0)  # queries that see all
+    clear = tl.maximum(tl.load(ends_ptr + first) // TILE * TILE - past, 0)  # queries that see all
     reach = tl.load(ends_ptr + tl.minimum(past, tokens) - 1) - first
     keys, values = key.load([first, shared * SIZE]), value.load([first, shared * SIZE])
-    for_keys, for_values = tl.zeros((ROWS, SIZE), tl.float32), tl.zeros((ROWS, SIZE), tl.float32)
+    for_keys, for_values = tl.zeros((TILE, SIZE), tl.float32), tl.zeros((TILE, SIZE), tl.float32)
     for masked in tl.static_range(2):
-        for number in range(GROUP * tl.cdiv(reach - clear if masked else clear, STEP)):
-            head, place = shared * GROUP + number % GROUP, number // GROUP * STEP
-            at = first + place + tl.where(place < ROWS, 0, clear) if masked else past + place
-            columns = tl.multiple_of(at, STEP) + tl.arange(0, STEP)
+        for number in range(GROUP * tl.cdiv(reach - clear if masked else clear, TILE)):
+            head, place = shared * GROUP + number % GROUP, number // GROUP * TILE
+            at = first + place + tl.where(place < TILE, 0, clear) if masked else past + place
+            columns = tl.multiple_of(at, TILE) + tl.arange(0, TILE)
             sums = tl.load(sums_ptr + head * tokens + columns, columns < tokens, 0.0)
             means = tl.load(means_ptr + head * tokens + columns, columns < tokens, 0.0)
             queries, gradients = query.load([at, head * SIZE]), gradient.load([at, head * SIZE])
@@ -176,15 +163,13 @@ def launch_forward(
     query: Tensor, key: Tensor, value: Tensor, starts: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Also returns the softmaxes' log-sum-exps, in base 2."""
-    (tokens, heads, _), tiling = query.shape, _tiling("forward", query)
+    tokens, heads, size = query.shape
     out, sums = query.new_empty(query.shape), query.new_empty(heads, tokens, dtype=torch.float32)
     with torch.cuda.device_of(query):
-        attention_forward_kernel[(triton.cdiv(tokens, tiling.rows) * heads,)](
-            *_blocks(tiling.rows, query),
-            *_blocks(tiling.columns, key, value),
-            *_blocks(tiling.rows, out),
+        attention_forward_kernel[(triton.cdiv(tokens, TILE.value) * heads,)](
+            *map(_tiles_of, (query, key, value, out)),
             *(starts, sums, scale, tokens, heads, heads // key.shape[1]),
-            **tiling.options,
+            num_stages=STAGES[size]["forward"],
         )
     return out, sums
 
@@ -200,34 +185,21 @@ def launch_backward(
     ends: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (tokens, heads, _), means = query.shape, torch.empty_like(sums)
+    (tokens, heads, size), means = query.shape, torch.empty_like(sums)
     for_query, for_key, for_value = (part.new_empty(part.shape) for part in (query, key, value))
+    tiles, stages = triton.cdiv(tokens, TILE.value), STAGES[size]["backward"]
+    inputs = [*map(_tiles_of, (query, key, value, gradient))]
     common = sums, means, scale, tokens, heads, heads // key.shape[1]
     with torch.cuda.device_of(query):
-        tiling = _tiling("queries", query)
-        attention_queries_kernel[(triton.cdiv(tokens, tiling.rows) * heads,)](
-            *_blocks(tiling.rows, query),
-            *_blocks(tiling.columns, key, value),
-            *_blocks(tiling.rows, out, gradient, for_query),
-            *(starts, *common),
-            **tiling.options,
+        attention_queries_kernel[(tiles * heads,)](
+            *inputs, _tiles_of(out), _tiles_of(for_query), starts, *common, num_stages=stages
         )
-        tiling = _tiling("keys", query)
-        attention_keys_kernel[(triton.cdiv(tokens, tiling.rows) * key.shape[1],)](
-            *_blocks(tiling.columns, query),
-            *_blocks(tiling.rows, key, value),
-            *_blocks(tiling.columns, gradient),
-            *_blocks(tiling.rows, for_key, for_value),
-            *(ends, *common),
-            **tiling.options,
+        attention_keys_kernel[(tiles * key.shape[1],)](
+            *inputs, _tiles_of(for_key), _tiles_of(for_value), ends, *common, num_stages=stages
         )
     return for_query, for_key, for_value
 
 
-def _blocks(rows: int, *parts: Tensor) -> list[object]:
-    """Of each (tokens, heads, size) part, blocks of one head."""
-    return [descriptor_of(part.flatten(1), rows, part.shape[2]) for part in parts]
-
-
-def _tiling(kernel: str, query: Tensor) -> Tiling:
-    return TILINGS[kernel][query.shape[2]]
+def _tiles_of(part: Tensor) -> object:
+    """Of (tokens, heads, size), blocks of one head."""
+    return descriptor_of(part.flatten(1), TILE.value, part.shape[2])

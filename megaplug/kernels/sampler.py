@@ -23,7 +23,7 @@ def sample(
     norm_groups: int = 1,
     vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Draws one token a row. On a GPU the (batch, vocab) logits are never stored.
+    """Draws one token a row. On a GPU the logits are never stored, unless there is only one row.
 
     With z = head(RMSNorm(x)) / temperature and e = exp(z - max z), tokens with e >= min_p are kept,
     so temperature acts before the filter. The token is the first kept one, in vocabulary order,
@@ -44,13 +44,14 @@ def sample(
     _check(x, u, weight, norm_weight, temperature, min_p, norm_groups, vocab_size)
     if not len(x):
         return x.new_empty(0, dtype=torch.int64), x.new_empty((0, 3), dtype=torch.float32)
-    run = reference
+    run, weight = reference, weight if vocab_size is None else weight[:vocab_size]
     if has_kernels(weight):
-        from megaplug.kernels import sampler_triton
+        from megaplug.kernels import sampler_row_triton, sampler_triton
 
-        run = sampler_triton.launch
+        is_one_row = x.shape[0] == norm_groups == 1 and weight.is_contiguous()
+        run = sampler_row_triton.launch if is_one_row else sampler_triton.launch
     norm = (norm_weight, eps, norm_groups)
-    return run(x, weight[:vocab_size], *resolve_greedy(u, temperature, min_p), norm)
+    return run(x, weight, *resolve_greedy(u, temperature, min_p), norm)
 
 
 def resolve_greedy(u: Tensor, temperature: float, min_p: float) -> tuple[Tensor, float, float]:

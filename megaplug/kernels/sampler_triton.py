@@ -40,18 +40,47 @@ def _top(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _kept_mass(logits: tl.tensor, top: tl.tensor, beta: tl.tensor, cut: tl.tensor) -> tl.tensor:
+def kept_mass(logits: tl.tensor, top: tl.tensor, beta: tl.tensor, cut: tl.tensor) -> tl.tensor:
     """At least 1 if kept. `beta` is 1 / temperature, and `top + cut` the lowest kept logit."""
     mass = tl.maximum(tl.exp2((logits - top) * (beta * LOG2_E)) * _UNIT, 1.0)
     return tl.where(logits >= top + cut, mass, 0.0).to(tl.int64)
 
 
 @triton.jit
-def _first_past(masses: tl.tensor, goal: tl.tensor) -> tl.tensor:
+def first_past(masses: tl.tensor, goal: tl.tensor) -> tl.tensor:
     """The first entry with mass whose running sum passes `goal`, or else the last with mass."""
     places = tl.arange(0, masses.shape[0])
     last = tl.max(tl.where(masses > 0, places, 0), 0)
     return tl.min(tl.where((masses > 0) & (tl.cumsum(masses, 0) > goal), places, last), 0)
+
+
+@triton.jit
+def pick(kept: tl.tensor, u: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """From the kept masses of a row's parts: the part drawn, the goal within it, and the total."""
+    total = tl.sum(kept, 0)
+    goal = (u.to(tl.float64) * total.to(tl.float64)).to(tl.int64)
+    part = first_past(kept, goal)
+    return part, goal - tl.sum(tl.where(tl.arange(0, kept.shape[0]) < part, kept, 0), 0), total
+
+
+@triton.jit
+def store_draw(
+    token_ptr: tl.tensor,
+    aux_ptr: tl.tensor,
+    token: tl.tensor,
+    top: tl.tensor,
+    mass: tl.tensor,
+    kept: tl.tensor,
+) -> tl.tensor:
+    """Stores one row's results, and returns whether its logits were finite."""
+    log_mass = tl.log(mass)
+    log_kept = tl.minimum(tl.log(kept.to(tl.float32) / _UNIT) - log_mass, 0.0)
+    is_finite = tl.abs(top + log_mass) < float("inf")
+    tl.store(token_ptr, tl.where(is_finite, token, 0))
+    tl.store(aux_ptr, tl.where(is_finite, top, float("nan")))
+    tl.store(aux_ptr + 1, tl.where(is_finite, top + log_mass, float("nan")))
+    tl.store(aux_ptr + 2, tl.where(is_finite, log_kept, float("nan")))
+    return is_finite
 
 
 @triton.jit
@@ -156,7 +185,7 @@ def tally_kernel(
             places = done + tl.arange(0, 16)[None, :]
             pointers = pool_ptr + row * capacity + starts[:, None] + places
             logits = tl.load(pointers, mask=places < counts[:, None], other=float("-inf"))
-            sums += _kept_mass(logits, top, beta, cut)
+            sums += kept_mass(logits, top, beta, cut)
             done += 16
         kept = tl.sum(sums, 1)
     else:
@@ -191,7 +220,7 @@ def second_sweep_kernel(
         while tile < tiles:
             logits = logits_tile(x, weight, first_row, tile * TILE, vocab, WIDTH)
             top = _top(tl.load(bound_ptr + rows, mask=real, other=0))
-            kept = tl.sum(_kept_mass(logits, top[:, None], beta, cut), 1)
+            kept = tl.sum(kept_mass(logits, top[:, None], beta, cut), 1)
             tl.store(kept_ptr + rows.to(tl.int64) * tiles + tile, kept, mask=real)
             tile += tl.num_programs(0)
         first_row += ROWS
@@ -227,24 +256,16 @@ def draw_kernel(
     masses = tl.load(mass_ptr + first_slot + numbers, mask=real, other=0.0)
     kept = tl.load(kept_ptr + first_slot + numbers, mask=real, other=0)
 
-    total = tl.sum(kept, 0)
-    goal = (u.to(tl.float64) * total.to(tl.float64)).to(tl.int64)
-    tile = _first_past(kept, goal)
-    goal -= tl.sum(tl.where(numbers < tile, kept, 0), 0)
+    tile, goal, total = pick(kept, u)
     token, in_pool = tile * TILE, POOLED & (used <= capacity)
     if in_pool:
         pool_ptr += row.to(tl.int64) * capacity
         logits = read_tile(first_slot + tile, span_ptr, bitmap_ptr, pool_ptr, TILE)
-        token += _first_past(_kept_mass(logits, top, beta, cut), goal)
+        token += first_past(kept_mass(logits, top, beta, cut), goal)
 
-    log_mass = tl.log(tl.sum(masses * tl.exp((tops - top) * beta), 0))
-    log_kept = tl.minimum(tl.log(total.to(tl.float32) / _UNIT) - log_mass, 0.0)
-    is_finite = tl.abs(top * beta + log_mass) < float("inf")
-    tl.store(token_ptr + row, tl.where(is_finite, token, 0))
+    mass = tl.sum(masses * tl.exp((tops - top) * beta), 0)
+    is_finite = store_draw(token_ptr + row, aux_ptr + 3 * row, token, top * beta, mass, total)
     tl.store(pending_ptr + row, tl.where(is_finite & ~in_pool, goal, -1))
-    tl.store(aux_ptr + 3 * row, tl.where(is_finite, top * beta, float("nan")))
-    tl.store(aux_ptr + 3 * row + 1, tl.where(is_finite, top * beta + log_mass, float("nan")))
-    tl.store(aux_ptr + 3 * row + 2, tl.where(is_finite, log_kept, float("nan")))
 
 
 @triton.jit
@@ -275,9 +296,14 @@ def second_draw_kernel(
             line = line_ptr + row * block.shape[1] + tl.arange(0, block.shape[1])
             tl.store(line, tl.max(tl.where(mine, block, float("-inf")), 0))
             tl.debug_barrier()
-            masses = _kept_mass(tl.load(line), _top(tl.load(bound_ptr + row)), beta, cut)
-            tl.store(token_ptr + row, first + _first_past(masses, goal))
+            masses = kept_mass(tl.load(line), _top(tl.load(bound_ptr + row)), beta, cut)
+            tl.store(token_ptr + row, first + first_past(masses, goal))
         row += tl.num_programs(0)
+
+
+def lowest_kept(temperature: float, min_p: float) -> float:
+    """The lowest logit that is kept, less the row's largest."""
+    return temperature * (max(math.log(min_p), LOWEST_LOG) if min_p > 0 else LOWEST_LOG)
 
 
 def launch(
@@ -296,8 +322,7 @@ def launch(
     operands, tiles = tiling.operands(normed, weight), triton.cdiv(vocab, tiling.columns)
     pooled = min_p > 0
     capacity = max(SMALLEST_POOL, vocab // POOL_SHARE) if pooled else 0
-    log_min_p = max(math.log(min_p), LOWEST_LOG) if pooled else LOWEST_LOG
-    scalars = (capacity, 1 / temperature, temperature * log_min_p)
+    scalars = (capacity, 1 / temperature, lowest_kept(temperature, min_p))
 
     def scratch(dtype: torch.dtype, *shape: int) -> Tensor:
         return x.new_empty((batch, *shape), dtype=dtype)

@@ -20,7 +20,7 @@ from megaplug.losses.products import Fp8Products, Products, head_logits, product
 
 # Every chunk reads and writes the head's whole gradient, so larger ones are faster.
 CHUNK_SIZES = (1024, 2048, 4096, 8192)
-CHUNK_MEMORY_SHARE = 1 / 36
+CHUNK_MEMORY_SHARE = 1 / 72
 
 
 @dataclass(frozen=True)

@@ -59,17 +59,22 @@ def sides_of(layer: Any, model: CausalLM) -> tuple[int, ...]:
 def measure_curvature(
     model: CausalLM, layers: Mapping[str, nn.Module], batches: Batches, device: torch.device
 ) -> dict[str, Curvature]:
-    """Over all ranks' batches. It leaves the model without gradients."""
+    """Over all ranks' batches."""
     sums = {
         name: [torch.zeros(side, side, device=device) for side in sides_of(layer, model)]
         for name, layer in layers.items()
     }
 
     def watch(moments: list[Tensor], _: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
-        add = functools.partial(_add_tokens, moments, args[0].detach())
-        output.requires_grad_().register_hook(add)  # a frozen layer is rounded too
+        output.register_hook(functools.partial(_add_tokens, moments, args[0].detach()))
 
+    def keep(_: nn.Module, args: Any, output: Tensor) -> Tensor:
+        embedded.append(output.requires_grad_())  # a frozen layer is rounded too
+        return output.clone()  # which the model may change in place
+
+    embedded: list[Tensor] = []  # a backward pass to these alone spares the weights' gradients
     with ExitStack() as stack, torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+        stack.enter_context(model.get_input_embeddings().register_forward_hook(keep))
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_hook(functools.partial(watch, sums[name])))
         for batch in batches:
@@ -77,8 +82,8 @@ def measure_curvature(
             output = model(input_ids=ids, attention_mask=mask, use_cache=False)
             logits = output.logits[:, :-1].flatten(0, 1)
             targets = batch["labels"][:, 1:].flatten()
-            nn.functional.cross_entropy(logits, targets, reduction="sum").backward()
-    model.zero_grad()
+            nn.functional.cross_entropy(logits, targets, reduction="sum").backward(inputs=embedded)
+            embedded.clear()
     mine = torch.tensor(sum(batch["counted_labels"] for batch in batches), device="cpu")
     tokens = int(distributed.all_reduce_sum(mine))
     found = {}

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from megaplug.kernels.support import has_kernels
 from megaplug.quantization.curvature import Curvature
 from megaplug.quantization.grids import Grid, Scales
 from megaplug.quantization.search import fit_scales
@@ -87,17 +88,29 @@ def _round_band(band: Tensor, grid: Grid, columns: _Side) -> tuple[Scales, Tenso
         steps, offsets = (
             _taken(values.flatten(2).mT, groups, 1) for values in (scales.steps, scales.offsets)
         )
-        divisors = steps.where(steps != 0, torch.inf)
         block += offsets
-        for at in range(grid.block_size):
-            column, position = block[:, at], positions[:, start + at]
-            torch.div(column, divisors[:, at], out=position)
-            column.addcmul_(grid.nearest(position), steps[:, at], value=-1)  # now it is the error
-            later = feedback[:, at, start + at + 1 : end, None]
-            block[:, at + 1 :].addcmul_(later, column[:, None], value=-1)
+        _round_columns(block, positions[:, start:end], steps, feedback[..., start:end], grid)
         left[:, end:].baddbmm_(feedback[..., end:].mT, block, alpha=-1)
         rounded[:, start:end] = grid.nearest(positions[:, start:end]) * steps - offsets
     return Scales.joined(blocks, 2), positions.mT, rounded.mT
+
+
+def _round_columns(
+    block: Tensor, positions: Tensor, steps: Tensor, feedback: Tensor, grid: Grid
+) -> None:
+    """Fills in the `positions` of a (stack, columns, rows) block, and turns it into its errors."""
+    if has_kernels(block):
+        from megaplug.kernels import column_rounding_triton
+
+        levels = (grid.levels[0], grid.levels[-1]), grid.nearest_by_halves(block.device)
+        column_rounding_triton.launch(block, positions, steps, feedback, *levels)
+        return
+    divisors = steps.where(steps != 0, torch.inf)
+    for at in range(grid.block_size):
+        column, position = block[:, at], positions[:, at]
+        torch.div(column, divisors[:, at], out=position)
+        column.addcmul_(grid.nearest(position), steps[:, at], value=-1)
+        block[:, at + 1 :].addcmul_(feedback[:, at, at + 1 :, None], column[:, None], value=-1)
 
 
 def _side(moments: Tensor, damping: float, tokens: int, block_size: int) -> _Side:

@@ -42,11 +42,14 @@ class Grid:
     def nearest(self, positions: Tensor) -> Tensor:
         """The level that is nearest to each of these numbers."""
         first, last = self.levels[0], self.levels[-1]
-        if isinstance(self.levels, range):
+        if (table := self.nearest_by_halves(positions.device)) is None:
             return positions.round().clamp_(first, last)
         halves = positions.clamp(first, last).sub_(first).mul_(2).int()
-        table = _nearest_by_halves(self.levels, positions.device)
         return table.index_select(0, halves.flatten()).view(positions.shape)
+
+    def nearest_by_halves(self, device: torch.device) -> Tensor | None:
+        """For each half from the lowest level on. It is None where the levels are all integers."""
+        return None if isinstance(self.levels, range) else _nearest_by_halves(self.levels, device)
 
     def codes_of(self, levels: Tensor) -> Tensor:
         if isinstance(self.levels, range):

@@ -6,8 +6,11 @@ the one with the smallest error is kept. A weight's error counts by its *importa
 mean square of the input that it multiplies.
 """
 
+import functools
 import itertools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,13 +59,14 @@ def _fit_symmetric(groups: Tensor, grid: Grid, importance: Tensor) -> tuple[Tens
         gap = (last - first) / len(grid.levels)
         reaches = [end + shift * gap for end in (first, last) for shift in _SHIFTS[:7]]
     shares, weighted = groups / largest.where(largest != 0, 1), groups * importance
-    best, best_gain = torch.zeros_like(largest), torch.zeros_like(largest)
-    for reach in reaches:
+
+    def trial(reach: Tensor) -> tuple[Tensor, ...]:
         levels = grid.nearest(shares * reach)
         along = _sum(levels * weighted)
         step = along / _sum(levels.square_().mul_(importance)).clamp_(min=_TINY)
-        gain = step * along  # the error is a constant less this
-        best, best_gain = step.where(gain > best_gain, best), gain.maximum(best_gain)
+        return step * along, step
+
+    (best,) = _best_of(trial, [(reach,) for reach in reaches], groups, torch.zeros_like(largest))
     return best, torch.zeros_like(best)
 
 
@@ -72,11 +76,10 @@ def _fit_with_minimum(groups: Tensor, grid: Grid, importance: Tensor) -> tuple[T
     low = low.clamp(max=0)
     shares = (groups - low) / (high - low).clamp(min=_TINY)
     mass, total = _sum(importance), _sum(groups * importance)
-    best, best_offset = (high - low) / grid.levels[-1], -low
-    best_gain = torch.zeros_like(low)
-    shifts = [shift * (1.5 if grid.bits > 4 else 1) for shift in _END_SHIFTS]
-    for below, above in itertools.product(shifts, repeat=2):
-        levels = grid.nearest((shares * (grid.levels[-1] + below + above)).sub_(below))
+    shifts, last = [shift * (1.5 if grid.bits > 4 else 1) for shift in _END_SHIFTS], grid.levels[-1]
+
+    def trial(reach: Tensor, below: Tensor) -> tuple[Tensor, ...]:
+        levels = grid.nearest((shares * reach).sub_(below))
         weighted = levels * importance
         level_sum, squares, along = (
             _sum(weighted),
@@ -87,11 +90,35 @@ def _fit_with_minimum(groups: Tensor, grid: Grid, importance: Tensor) -> tuple[T
         offset = (level_sum * along - squares * total) / spread.clamp(min=_TINY)
         offset = offset.where(spread > 1e-5 * mass * squares, 0).clamp_(min=0)
         step = ((along + offset * level_sum) / squares.clamp(min=_TINY)).clamp_(min=0)
-        gain = step * along - offset * total  # the error is a constant less this
-        is_better = gain > best_gain
-        best, best_offset = step.where(is_better, best), offset.where(is_better, best_offset)
-        best_gain = gain.maximum(best_gain)
+        return step * along - offset * total, step, offset
+
+    ends = [(last + below + above, below) for below, above in itertools.product(shifts, repeat=2)]
+    best, best_offset = _best_of(trial, ends, groups, (high - low) / last, -low)
     return best, best_offset
+
+
+def _best_of(
+    trial: Callable[..., tuple[Tensor, ...]], tries: list[Any], groups: Tensor, *best: Tensor
+) -> tuple[Tensor, ...]:
+    """For each group, what the try with the largest gain has found, or `best` if none gains.
+
+    A `trial` returns the gain, which is a constant less the error, and then its findings. It takes
+    as many tries at once as there is room for, since small kernels would leave a GPU waiting.
+    """
+    best_gain = torch.zeros_like(best[0])
+    at_once = max(1, CHUNK_VALUES[groups.device.type] // max(1, groups.numel()))
+    for some in _as_tensor(tuple(tries), groups.device).split(at_once, dim=1):
+        gains, *found = trial(*some.view(*some.shape, *[1] * groups.ndim))
+        gain, which = gains.max(0, keepdim=True)
+        pairs = zip(found, best, strict=True)
+        best = tuple(new.gather(0, which)[0].where(gain[0] > best_gain, old) for new, old in pairs)
+        best_gain = gain[0].maximum(best_gain)
+    return best
+
+
+@functools.cache
+def _as_tensor(tries: tuple[Any, ...], device: torch.device) -> Tensor:
+    return torch.tensor(tries, dtype=torch.float32, device=device).T
 
 
 def _shared(values: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:

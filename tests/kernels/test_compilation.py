@@ -21,22 +21,26 @@ import pytest
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512  # of sm_100
 MULTIPLYING = ("second_draw_kernel", "rows_kernel", "token_attention_kernel")
-ALL_MULTIPLY = ("sweep", "experts_triton")
+ALL_MULTIPLY = ("sweep", "experts_triton", "packed_attention_triton")
+HOPPER_ONLY = ("packed_attention_triton",)
 KERNELS = Path(__file__).parents[2] / "megaplug" / "kernels"
 
 
-def launch_all(has_fp8):
+def launch_all(capability):
     """Each kernel, with a number of rows for each tiling that it can get."""
     import torch
 
     from megaplug.kernels import (
         adamw_triton,
+        column_rounding_triton,
         cross_entropy_triton,
         distillation_triton,
         experts_triton,
         head_loss_triton,
         kept_rows_triton,
+        packed_attention_triton,
         rescale_triton,
+        sampler_row_triton,
         sampler_triton,
         token_attention_triton,
     )
@@ -46,6 +50,7 @@ def launch_all(has_fp8):
     weight = torch.empty(50_257, 512, dtype=torch.bfloat16)
     for batch in (16, 64, 1024):
         sampler_triton.launch(weight[:batch], weight, torch.rand(batch), 0.8, 0.05)
+    sampler_row_triton.launch(weight[:1], weight, torch.rand(1), 0.8, 0.05, (weight[0], 0.1, 1))
     labels, rule = torch.zeros(1024, dtype=torch.int64), LogitRule(2.0, 30.0)
     head_loss_triton.launch(weight[:1024], weight, weight[:, 0], labels, rule, 1e-4, True)
     logits, listed = torch.empty(8, 50_257), torch.zeros(9, dtype=torch.int32)
@@ -60,6 +65,14 @@ def launch_all(has_fp8):
     experts_triton.launch_swiglu_backward(inner, stack, halves, line, sources, table)
     experts_triton.launch_product(halves, [stack.mT] * 2, None, table)
     experts_triton.launch_weight_gradient(halves, inner, sources, listed, False)
+    experts_triton.launch_sum(halves, sources.view(-1, 2))
+    for columns, levels in ((32, line), (256, None)):
+        block = torch.empty(2, columns, columns)
+        column_rounding_triton.launch(block, block, block, block, (-8, 7), levels)
+    for size in (64, 128) if capability == 90 else ():
+        heads, starts = weight[:512].view(512, -1, size), sources.int()
+        out, sums = packed_attention_triton.launch_forward(heads, heads, heads, starts, 0.1)
+        packed_attention_triton.launch_backward(*[heads] * 4, out, sums, starts, starts, 0.1)
     scales = kept_rows_triton.launch_gate(weight[:8], line, line, line, labels[:8].bool())
     kept_rows_triton.launch_listing(scales)
     kept_rows_triton.launch_gating(weight[:8], weight[:8])
@@ -67,7 +80,7 @@ def launch_all(has_fp8):
     token_attention_triton.launch(
         cache[:, :, :4], cache, cache, labels[:256].bool()[None], 1.0, None
     )
-    narrow = torch.float8_e4m3fn if has_fp8 else torch.bfloat16
+    narrow = torch.float8_e4m3fn if capability >= 89 else torch.bfloat16
     rescale_triton.launch(weight[:256], line, *empty_twice(weight[:256], narrow))
     group = {"betas": (0.9, 0.95), "eps": 1e-8, "lr": 1e-3, "weight_decay": 0.1}
     adamw_triton.launch([line] * 4, weight[0], line, group)
@@ -95,7 +108,7 @@ def compile_all(capability):
     tiles.limits = lambda _: (100, SHARED_KIB[capability] * 1024)
     torch.Tensor.is_cuda = True
     torch.cuda.device_of = contextlib.nullcontext
-    launch_all(has_fp8=capability >= 89)
+    launch_all(capability)
     return built
 
 
@@ -118,14 +131,14 @@ def test_kernels_compile_and_fit(compiled, capability):
     assert {name for name, *_ in built} == {
         f"{file.stem}.{name}"
         for file in KERNELS.glob("*.py")
+        if capability == 90 or file.stem not in HOPPER_ONLY
         for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)
     }
     for name, shared_bytes, tensor_columns, uses_tensor_cores in built:
         assert shared_bytes <= SHARED_KIB[capability] * 1024, name
         assert tensor_columns <= TENSOR_MEMORY_COLUMNS, name
-        assert uses_tensor_cores == (
-            any(part in name for part in ALL_MULTIPLY) or name.endswith(MULTIPLYING)
-        ), name
+        multiplies = any(part in name for part in ALL_MULTIPLY) or name.endswith(MULTIPLYING)
+        assert uses_tensor_cores == (multiplies and not name.endswith("sum_kernel")), name
 
 
 def test_an_older_gpu_is_told_once_that_it_gets_the_reference(monkeypatch, caplog):

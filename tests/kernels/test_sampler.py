@@ -83,6 +83,36 @@ def test_kernel_matches_reference(launch, device, dtype, batch, width, vocab, mi
     assert_drawn_by_inverse_cdf(tokens, x.double() @ weight.double().T / 0.8, u, min_p)
 
 
+@pytest.mark.parametrize(
+    ("width", "vocab", "min_p", "has_norm"),
+    [(64, 128, 0.05, False), (600, 300, 0, True), (24, 4101, 0.2, True), (130, 7, 1, False)],
+)
+def test_one_row_kernel_matches_reference(device, dtype, width, vocab, min_p, has_norm):
+    from megaplug.kernels.sampler_row_triton import launch
+
+    x, gain = torch.randn(1, 2 * width).to(device, dtype)[:, ::2], torch.rand(width).to(device)
+    weight = (2 * torch.randn(vocab, width) / width**0.5).to(device, dtype)
+    norm = (gain if has_norm else None, 1e-2, 1)
+    normed = torch.rms_norm(x.float(), [width], gain, 1e-2).to(dtype) if has_norm else x
+    for u in torch.tensor([[0], [0.6], [LAST_U]], device=device):
+        token, aux = launch(x, weight, u, 0.8, min_p, norm)
+        expected = reference(normed, weight, u, 0.8, min_p)[1]
+        torch.testing.assert_close(aux, expected, atol=2e-3, rtol=0)
+        z = normed.double() @ weight.double().T / 0.8
+        assert_drawn_by_inverse_cdf(token, z, u, min_p, slack=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_one_row_kernel_flags_nan(device):
+    from megaplug.kernels.sampler_row_triton import launch
+
+    x, weight = torch.randn(1, 16, device=device), torch.randn(300, 16, device=device)
+    weight[200, 4] = math.nan
+    token, aux = launch(x, weight, x.new_full((1,), 0.5), 1, 0.05)
+    assert token.item() == 0
+    assert aux.isnan().all()
+
+
 @pytest.mark.parametrize("min_p", [1e-4, 0.05])
 def test_a_full_pool_changes_no_bit(launch, device, dtype, monkeypatch, min_p):
     from megaplug.kernels import sampler_triton

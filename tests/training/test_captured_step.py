@@ -10,22 +10,30 @@ import torch
 import torch.distributed as dist
 
 from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
+from megaplug.attachment.attach import attach_techniques
 from megaplug.base import cuda_graphs
 from megaplug.base.callback import Callback
 from megaplug.config import CheckpointConfig, LoraConfig, OptimConfig, ParallelConfig
 from megaplug.data.batches import bucketed, micro_batches, packed_micro_batches
 from megaplug.data.packing import Packs
 from megaplug.errors import TrainingError
+from megaplug.export.branch_scales import BranchScales
+from megaplug.kernels import packed_attention
 from megaplug.models.lora import add_adapters
+from megaplug.models.structure import find_branches
+from megaplug.quantization.grids import GRIDS
+from megaplug.quantization.technique import Rounding, Target
 from megaplug.training.acceleration import should_capture, training_kernels
 from megaplug.training.blocks import prepare_blocks
 from megaplug.training.captured_step import MOST_WAITING, CapturedStep
 from megaplug.training.checkpoints.checkpointer import Checkpointer
 from megaplug.training.checkpoints.folders import Checkpoint
+from megaplug.training.fp8 import convert_to_fp8
 from megaplug.training.loop import train
 from megaplug.training.sharding import shard
 from tests import tiny
 from tests.data.sequences import in_memory
+from tests.training.test_fp8 import wide_model
 from tests.training.test_speed import MODELS, SAMPLED
 
 STEPS, SEQ_LEN = 14, 128
@@ -70,7 +78,17 @@ class Scoring(Callback):
             return {"score": float(self.model(**batches(0, False, self.model.device)[0]).loss)}
 
 
-def run(build, loss, cuda_graph, packed=False, lora=False, folder=None, start=None, **blocks):
+def run(
+    build,
+    loss,
+    cuda_graph,
+    packed=False,
+    lora=False,
+    folder=None,
+    start=None,
+    change=None,
+    **blocks,
+):
     torch.manual_seed(0)
     model, device = build(), torch.device("cuda", 0)
     gates = GateSkipConfig(budget_warmup_steps=7, noise_steps=5, **SAMPLED)
@@ -79,6 +97,8 @@ def run(build, loss, cuda_graph, packed=False, lora=False, folder=None, start=No
     if lora:
         add_adapters(model, LoraConfig(dropout=0.1))
         handle.gates.requires_grad_(True)
+    if change is not None:
+        change(handle)
     blocks = {"compile": False, "recompute": False} | blocks
     for technique in handle.techniques:
         technique.prepare(device, torch.bfloat16, blocks["compile"])
@@ -96,6 +116,7 @@ def run(build, loss, cuda_graph, packed=False, lora=False, folder=None, start=No
             callbacks=[] if packed else [Scoring(model)],
             report=logged.append,
             checkpointer=saver,
+            max_bad_steps=2,
             cuda_graph=cuda_graph,
         )
     keys = ("train/loss", "train/kl", "train/grad_norm", "train/tokens", "router/imbalance")
@@ -121,6 +142,68 @@ def test_captured_steps_are_the_plain_ones_while_every_schedule_moves(replays, k
     plain, captured = (run(*MODELS[kind], cuda_graph, **keys) for cuda_graph in (False, True))
     assert len(replays) == STEPS - 4  # each of the two shapes has a plain step and a rehearsal
     assert captured == pytest.approx(plain, rel=1e-4)
+
+
+@pytest.mark.gpu
+def test_captured_steps_on_our_attention_kernels_follow_pytorchs(replays):
+    build = functools.partial(tiny.model, head_dim=64)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packed_attention, "TUNED_SIZES", ())
+        theirs = run(build, {}, False, packed=True)
+    ours = run(build, {}, True, packed=True, compile=True)
+    assert len(replays) == STEPS - 4
+    assert ours[:, 0] == pytest.approx(theirs[:, 0], rel=0.02)
+
+
+@pytest.mark.gpu
+def test_captured_fp8_steps_are_the_plain_ones(replays):
+    plain, captured = (run(wide_model, {}, on, change=convert_to_fp8) for on in (False, True))
+    assert len(replays) == STEPS - 4
+    assert captured == pytest.approx(plain, rel=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_replay_skips_a_step_that_is_not_finite(replays):
+    def spoil_the_tenth(handle):
+        def spoiled(_, args, output):
+            return output * torch.where(handle.gates.scalar("salt") == 9, torch.nan, 1.0)
+
+        handle.model.model.norm.register_forward_hook(spoiled)
+
+    plain, captured = (run(tiny.model, {}, on, change=spoil_the_tenth) for on in (False, True))
+    assert len(replays) == STEPS - 4
+    assert np.isnan(captured[:, 0]).nonzero()[0].tolist() == [9]
+    assert captured == pytest.approx(plain, rel=1e-4, nan_ok=True)
+
+
+def recovery_losses(kind, device, cuda_graph):
+    model, logged = wide_model(), []
+    if kind == "settling":
+        means = {branch.name: 0.5 for branch in find_branches(model)}
+        technique = BranchScales(model.requires_grad_(False), means)
+    else:
+        matrices = [name for name, _ in model.named_parameters() if "proj" in name]
+        model.requires_grad_(False).model.layers.requires_grad_(True)
+        technique = Rounding(dict.fromkeys(matrices, Target(GRIDS["IQ4_NL"])), True, 1, 2**20, 10)
+    loss = LossArguments("per_token_loss")
+    handle = attach_techniques(model, [technique], loss, ChunkLossPlanConfig())
+    shard(model, handle.techniques, device, torch.bfloat16)
+    if kind == "rounding":
+        technique.start(model)
+    step = [*map(bucketed, batches(0, False, device))]
+    with training_kernels(handle, packing=False):
+        arguments = handle, itertools.repeat(step), STEPS, OptimConfig(schedule="linear")
+        train(*arguments, report=logged.append, cuda_graph=cuda_graph)
+    return [step["train/loss"] for step in logged]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["settling", "rounding"])
+def test_captured_steps_of_a_recovery_are_the_plain_ones(replays, kind):
+    plain, captured = (recovery_losses(kind, torch.device("cuda", 0), on) for on in (False, True))
+    assert len(replays) == STEPS - 2
+    assert plain[-1] < 0.995 * plain[2]
+    assert captured == pytest.approx(plain, rel=2e-4)
 
 
 @pytest.mark.gpu
@@ -197,6 +280,13 @@ def test_a_cpu_has_no_graph_and_says_so_only_if_asked_for_one(caplog):
     assert "CUDA graph" not in caplog.text
     assert not should_capture(True, 1000, ParallelConfig(), handle)
     assert "does not run as a CUDA graph: it needs an NVIDIA GPU" in caplog.text
+
+
+@pytest.mark.parametrize(("longest", "width"), [(3, 64), (70, 128), (129, 150), (160, 160)])
+def test_off_the_cpu_a_batch_has_one_of_a_few_widths(longest, width):
+    rows = [np.ones(2, np.int32), np.ones(longest, np.int32)]
+    batches = (micro_batches(rows, 2, torch.device(name), 150)[0] for name in ("meta", "cpu"))
+    assert [batch["input_ids"].shape[1] for batch in batches] == [width, longest]
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])

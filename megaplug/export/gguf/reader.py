@@ -9,6 +9,7 @@ import os
 import struct
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from megaplug.export.gguf.layout import Layout
 
-CHUNK_VALUES = 2**22
+CHUNK_VALUES, PIECE_VALUES = 2**22, 2**17  # read at once, and decoded by one thread
 # The coarsest rounding, q2_k's, moves a tensor by a third of its length. A mix-up moves it by all.
 ROUNDING_LIMIT = 0.5
 
@@ -43,12 +44,19 @@ class GgufReader:
         tensor = torch.empty(self.layout.shapes[name]) if into is None else into
         width = tensor.shape[-1]
         (row_bytes,) = gguf.quant_shape_to_byte_shape((width,), kind)
-        with self.path.open("rb") as file:
+
+        def decode(data: np.ndarray, rows: Tensor) -> None:
+            values = gguf.dequantize(data.reshape(1, -1), kind)  # it loops over rows in Python
+            rows.numpy()[:] = values.reshape(rows.shape)
+
+        piece = math.ceil(PIECE_VALUES / width)
+        with self.path.open("rb") as file, ThreadPoolExecutor(torch.get_num_threads()) as threads:
             file.seek(offset)
             for matrix in tensor if tensor.ndim == 3 else [tensor.view(-1, width)]:
                 for rows in matrix.split(math.ceil(CHUNK_VALUES / width)):
                     data = np.fromfile(file, np.uint8, len(rows) * row_bytes)
-                    rows.copy_(torch.from_numpy(gguf.dequantize(data.reshape(len(rows), -1), kind)))
+                    pieces = np.split(data, range(piece * row_bytes, len(data), piece * row_bytes))
+                    list(threads.map(decode, pieces, rows.split(piece)))
         return tensor
 
     def as_parameter(self, parameter: str, shape: Sequence[int]) -> Tensor:

@@ -4,7 +4,6 @@ A form that fits the user's text can have forgotten much else. So each is scored
 too, and must hold its own on both.
 """
 
-import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,7 +20,7 @@ from megaplug.jobs.context import JobContext
 
 Texts = Sequence[Sequence[TokenSequence]]
 
-SCORING_CHUNKS = ChunkLossPlanConfig(chunk_size=128)  # 128 MB of logits at K2-Horizon's vocabulary
+CPU_CHUNK_SIZE = 128  # 128 MB of logits at K2-Horizon's vocabulary
 NOISE = 0.002  # a difference in loss that so little text cannot tell from none
 
 
@@ -68,13 +67,14 @@ def losses_of(
     file: Weights | None = None,
 ) -> list[float]:
     """The loss on each text, with the form's own weights or those of a `file` made from it."""
-    found = scores_of(context, form.runnable(device, file), texts, device)
-    gc.collect()  # hooks keep the model in a cycle, with the weights that it has kept
+    found = scores_of(context, model := form.runnable(device, file), texts, device)
+    model.to("meta")  # hooks keep the model in a cycle, with the weights that it has kept
     return [one.loss for one in found]
 
 
 def scores_of(
     context: JobContext, model: CausalLM, texts: Texts, device: torch.device
 ) -> list[Score]:
-    handle = attach(model, chunk_loss=SCORING_CHUNKS, loss=LossArguments("default"))
+    chunks = ChunkLossPlanConfig(chunk_size=CPU_CHUNK_SIZE if device.type == "cpu" else None)
+    handle = attach(model, chunk_loss=chunks, loss=LossArguments("default"))
     return [score(handle, context.batches(text, device)) for text in texts]
