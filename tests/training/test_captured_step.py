@@ -86,7 +86,7 @@ def run(
     lora=False,
     folder=None,
     start=None,
-    change=None,
+    edit=None,
     **blocks,
 ):
     torch.manual_seed(0)
@@ -97,8 +97,8 @@ def run(
     if lora:
         add_adapters(model, LoraConfig(dropout=0.1))
         handle.gates.requires_grad_(True)
-    if change is not None:
-        change(handle)
+    if edit is not None:
+        edit(handle)
     blocks = {"compile": False, "recompute": False} | blocks
     for technique in handle.techniques:
         technique.prepare(device, torch.bfloat16, blocks["compile"])
@@ -157,7 +157,7 @@ def test_captured_steps_on_our_attention_kernels_follow_pytorchs(replays):
 
 @pytest.mark.gpu
 def test_captured_fp8_steps_are_the_plain_ones(replays):
-    plain, captured = (run(wide_model, {}, on, change=convert_to_fp8) for on in (False, True))
+    plain, captured = (run(wide_model, {}, on, edit=convert_to_fp8) for on in (False, True))
     assert len(replays) == STEPS - 4
     assert captured == pytest.approx(plain, rel=1e-4)
 
@@ -170,7 +170,7 @@ def test_a_replay_skips_a_step_that_is_not_finite(replays):
 
         handle.model.model.norm.register_forward_hook(spoiled)
 
-    plain, captured = (run(tiny.model, {}, on, change=spoil_the_tenth) for on in (False, True))
+    plain, captured = (run(tiny.model, {}, on, edit=spoil_the_tenth) for on in (False, True))
     assert len(replays) == STEPS - 4
     assert np.isnan(captured[:, 0]).nonzero()[0].tolist() == [9]
     assert captured == pytest.approx(plain, rel=1e-4, nan_ok=True)
