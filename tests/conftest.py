@@ -59,9 +59,19 @@ def frozen_heap():
     """A job collects garbage several times, and would walk all that is imported each time."""
     gc.collect()
     gc.freeze()
+    unfreeze = gc.unfreeze
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gc, "unfreeze", lambda: None)
-        yield
+        yield unfreeze
+
+
+@pytest.fixture
+def real_unfreezing(frozen_heap, monkeypatch):
+    """For a test of memory: a run's model is never freed while it stays frozen."""
+    monkeypatch.setattr(gc, "unfreeze", frozen_heap)
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,11 @@
 """A step that does not fit is tried again in smaller micro-batches, unless the user chose them."""
 
 import functools
+import weakref
 
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from megaplug.jobs import train
 from megaplug.training import loop
@@ -76,7 +78,29 @@ def test_it_stops_at_the_users_size_at_another_loss_or_at_one(job, tmp_path, key
     assert f"out of memory. Lower train.micro_batch_size (now {last})" in failed.output
 
 
+@pytest.mark.usefixtures("real_unfreezing")
+@pytest.mark.parametrize("gates", ["true", "false"])
+def test_a_failed_step_lets_go_of_its_activations(job, tmp_path, monkeypatch, gates):
+    kept, alive, forward = [], [], LlamaMLP.forward
+
+    def failing_in_the_second_step(mlp, x):
+        if x.requires_grad and not x.is_meta:
+            if len(x) == 8:
+                kept.append(weakref.ref(x.untyped_storage()))
+                if len(kept) == 6:  # in the third block
+                    raise torch.OutOfMemoryError("no room")
+            else:
+                alive.extend(storage for storage in kept if storage())
+        return forward(mlp, x)
+
+    monkeypatch.setattr(LlamaMLP, "forward", failing_in_the_second_step)
+    train.run(compose(*job[1:], f"gateskip.enabled={gates}", "parallel.nproc=1"), tmp_path)
+    assert "Resuming after step 1" in (tmp_path / "run.log").read_text()
+    assert not alive
+
+
 @pytest.mark.gpu
+@pytest.mark.usefixtures("real_unfreezing")
 def test_a_gpu_that_really_fills_up_is_emptied_for_the_next_try(job, tokenizer, tmp_path):
     tiny.model(intermediate_size=8192).save_pretrained(tmp_path / "wide")
     tokenizer.save_pretrained(tmp_path / "wide")
