@@ -66,6 +66,12 @@ def _convert_by_torchao(handle: Any) -> int:
 
 
 _FP8 = {"train.precision": "fp8"}
+_GATES = {  # they skip so little that the losses can be checked, and masking costs the same
+    "gateskip.enabled": True,
+    "gateskip.mask_in_training": True,
+    "gateskip.budget_end": 0.99,
+    "gateskip.budget_warmup_steps": 20,
+}
 # The first with a given batch is the one whose losses the others must give.
 CONTENDERS: dict[str, dict[str, Peer | Titan | Ours]] = {
     "dense": {
@@ -79,7 +85,7 @@ CONTENDERS: dict[str, dict[str, Peer | Titan | Ours]] = {
         "torchtitan, FP8, fused RoPE": Titan(real_rope=True, fp8=True),
         "megaplug, FP8": Ours(_FP8),
         "megaplug, FP8 by torchao": Ours(_FP8, convert_to_fp8=_convert_by_torchao),
-        "megaplug, gates": Ours({"gateskip.enabled": True, "gateskip.mask_in_training": True}),
+        "megaplug, gates": Ours(_GATES),
         "megaplug, packing": Ours({"data.packing": True}),
         "megaplug, recomputation": Ours({"train.recompute": True}),
         "megaplug, 10 x the tokens, accumulated": Ours(tokens=10),

@@ -12,7 +12,7 @@ RESIDENT_CPU_BYTES = 2**28
 
 
 class Weights(Protocol):
-    def as_parameter(self, parameter: str, shape: Sequence[int]) -> Tensor:
+    def as_parameter(self, parameter: str, shape: Sequence[int], device: torch.device) -> Tensor:
         """A new fp32 tensor, for the model's parameter of this name."""
 
 
@@ -52,7 +52,7 @@ class _Loader:
         for name, empty in list(module.named_parameters(recurse=False)):
             if not empty.is_meta:
                 continue
-            weight = self._reader.as_parameter(self._names[empty], empty.shape).to(self._device)
+            weight = self._reader.as_parameter(self._names[empty], empty.shape, self._device)
             setattr(module, name, nn.Parameter(weight, requires_grad=False))
             if weight.nbytes <= self._free_bytes:
                 self._free_bytes -= weight.nbytes

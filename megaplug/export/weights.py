@@ -64,9 +64,9 @@ class ModelWeights:
         weight = self._checkpoint.read(part.saved_as, part.shape)
         return part.fold(weight) if part.fold else weight
 
-    def as_parameter(self, parameter: str, shape: Sequence[int]) -> Tensor:
+    def as_parameter(self, parameter: str, shape: Sequence[int], device: torch.device) -> Tensor:
         halves = [self.read(part) for part in self.parts.values() if part.parameter == parameter]
-        return halves[0] if len(halves) == 1 else torch.cat(halves, dim=1)
+        return (halves[0] if len(halves) == 1 else torch.cat(halves, dim=1)).to(device)
 
 
 def _unfused(model: CausalLM) -> Iterator[tuple[nn.Parameter, str, torch.Size, int | None]]:

@@ -52,6 +52,17 @@ def test_our_trainer_and_the_peer_train_alike_and_other_losses_are_refused(tmp_p
 
 
 @on_cpu
+@pytest.mark.parametrize("name", ["gates", "packing", "recomputation"])
+def test_our_other_lines_run_and_agree_with_the_plain_one(tmp_path, name):
+    sizes = dataclasses.replace(TINY, timed_steps=17)
+    shapes.write_text(sizes, tmp_path)
+    shapes.write_model(sizes, "dense", tmp_path)
+    plain = step.run(step.Peer(), "dense", TINY, tmp_path, [])["losses"]
+    ours = step.run(step.CONTENDERS["dense"][f"megaplug, {name}"], "dense", sizes, tmp_path, [])
+    assert ours["losses"] == pytest.approx(plain, rel=step.LARGEST_LOSS_GAP)
+
+
+@on_cpu
 @pytest.mark.parametrize("real_rope", [False, True])
 def test_torchtitan_gets_the_same_weights(tmp_path, real_rope):
     pytest.importorskip("torchtitan")

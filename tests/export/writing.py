@@ -31,7 +31,7 @@ def write_gguf(model, tokenizer, name, dtype, path, architecture="native", const
         stream_gguf(layout, vocabulary, name, path, Quantizer())
     reader = GgufReader(path, layout)
     for key, parameter in model.named_parameters():
-        parameter.copy_(reader.as_parameter(key, parameter.shape))
+        parameter.copy_(reader.as_parameter(key, parameter.shape, parameter.device))
     return adapter
 
 

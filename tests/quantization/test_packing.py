@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from megaplug.quantization.grids import GRIDS
 from megaplug.quantization.packing import pack, quantize
 from megaplug.quantization.search import search_scales
+from megaplug.quantization.unpacking import dequantize
 
 pytestmark = pytest.mark.parametrize("name", GRIDS)
 
@@ -34,6 +35,16 @@ def test_the_bytes_hold_exactly_the_weights_that_scales_and_codes_give(name, see
     codes = torch.randint(len(grid.levels), grid.grouped(weight).shape, generator=random)
     levels = torch.tensor(grid.levels).float()[codes]
     assert torch.equal(read(pack(grid, scales, levels), name), scales.weights(levels).flatten(-3))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # some random scales are not finite
+def test_any_bytes_are_read_as_gguf_reads_them(name, device):
+    shape = gguf.quant_shape_to_byte_shape((2, 30, 512), gguf.GGMLQuantizationType[name])
+    data = torch.randint(256, shape, dtype=torch.uint8)
+    ours = dequantize(data.to(device), GRIDS[name]).cpu()
+    torch.testing.assert_close(ours, read(data, name), atol=0, rtol=0, equal_nan=True)
+    assert ours.isfinite().float().mean() > 0.8
 
 
 def test_every_number_goes_to_its_nearest_level(name):

@@ -9,7 +9,6 @@ import os
 import struct
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,8 +18,10 @@ import torch
 from torch import Tensor
 
 from megaplug.export.gguf.layout import Layout
+from megaplug.quantization.grids import GRIDS
+from megaplug.quantization.unpacking import dequantize
 
-CHUNK_VALUES, PIECE_VALUES = 2**22, 2**17  # read at once, and decoded by one thread
+CHUNK_VALUES = 2**22
 # The coarsest rounding, q2_k's, moves a tensor by a third of its length. A mix-up moves it by all.
 ROUNDING_LIMIT = 0.5
 
@@ -44,27 +45,24 @@ class GgufReader:
         tensor = torch.empty(self.layout.shapes[name]) if into is None else into
         width = tensor.shape[-1]
         (row_bytes,) = gguf.quant_shape_to_byte_shape((width,), kind)
-
-        def decode(data: np.ndarray, rows: Tensor) -> None:
-            values = gguf.dequantize(data.reshape(1, -1), kind)  # it loops over rows in Python
-            rows.numpy()[:] = values.reshape(rows.shape)
-
-        piece = math.ceil(PIECE_VALUES / width)
-        with self.path.open("rb") as file, ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        with self.path.open("rb") as file:
             file.seek(offset)
             for matrix in tensor if tensor.ndim == 3 else [tensor.view(-1, width)]:
                 for rows in matrix.split(math.ceil(CHUNK_VALUES / width)):
-                    data = np.fromfile(file, np.uint8, len(rows) * row_bytes)
-                    pieces = np.split(data, range(piece * row_bytes, len(data), piece * row_bytes))
-                    list(threads.map(decode, pieces, rows.split(piece)))
+                    data = np.fromfile(file, np.uint8, len(rows) * row_bytes).reshape(len(rows), -1)
+                    if grid := GRIDS.get(kind.name):
+                        rows.copy_(dequantize(torch.from_numpy(data).to(rows.device), grid))
+                    else:
+                        rows.copy_(torch.from_numpy(gguf.dequantize(data, kind)))
         return tensor
 
-    def as_parameter(self, parameter: str, shape: Sequence[int]) -> Tensor:
+    def as_parameter(self, parameter: str, shape: Sequence[int], device: torch.device) -> Tensor:
         """The file's values for a parameter of the model's own class."""
         name, *others = names = self._by_parameter[parameter]
         if not others:
-            return self.layout.transforms[name].to_model(self.read(name))
-        fused = torch.empty(tuple(shape))  # experts' gate and up
+            stored = self.read(name, torch.empty(self.layout.shapes[name], device=device))
+            return self.layout.transforms[name].to_model(stored)
+        fused = torch.empty(tuple(shape), device=device)  # experts' gate and up
         for name, half in zip(names, fused.chunk(2, dim=1), strict=True):
             self.read(name, half)
         return fused
