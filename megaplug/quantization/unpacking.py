@@ -31,7 +31,8 @@ def dequantize(data: Tensor, grid: Grid) -> Tensor:
 def _bits(data: Tensor, first: int, count: int, apart: int) -> Tensor:
     """Undoes `packing._bits`."""
     shifts = torch.arange(0, 8, count, dtype=data.dtype, device=data.device)[:, None]
-    return ((data.unflatten(-1, (-1, 1, apart)) >> shifts) & (2**count - 1)).flatten(-3) << first
+    runs: Tensor = data.unflatten(-1, (-1, 1, apart))
+    return ((runs >> shifts) & (2**count - 1)).flatten(-3) << first
 
 
 def _six_bit_pairs(data: Tensor) -> tuple[Tensor, Tensor]:
