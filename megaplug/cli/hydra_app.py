@@ -195,6 +195,6 @@ def _start(
         resuming = functools.partial(_resume_command, [*program, *own, *searched])
         train.run(job, folder, resuming, stopwatch)
     elif launcher.is_first_process():  # the other commands use one device
-        saved_model.run(command, job, folder)
+        saved_model.run(command, job, folder, stopwatch)
     searches = swept and hydra_cfg.runtime.choices["hydra/sweeper"] != "basic"
     return sweeps.objective_of(job, RunFolder(folder), searches and launcher.is_first_process())

@@ -1,5 +1,6 @@
 """`megaplug export`: the recovery and the export of any saved model."""
 
+import dataclasses
 import functools
 import logging
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ import torch
 from megaplug.attachment import model_folder
 from megaplug.base import distributed
 from megaplug.base.causal_lm import CausalLM
+from megaplug.base.stopwatch import Stopwatch
 from megaplug.config import JobConfig
 from megaplug.data.corpus import build_corpus
 from megaplug.data.sequences import TokenSequence, TokenSequences
@@ -32,13 +34,14 @@ from megaplug.training.failures import explain_failures
 log = logging.getLogger(__name__)
 
 
-def run(job: JobConfig, path: Path) -> None:
+def run(job: JobConfig, path: Path, stopwatch: Stopwatch) -> None:
     """Ranks are started only if there is something to train."""
     with launcher.join_external_group(job.parallel), ExitStack() as stack:
         folder = distributed.broadcast(lambda: _claim(job, RunFolder(path), stack))
         ranks = launcher.count_ranks(job.parallel.nproc) if job.export.trains else 1
         with logging_if(launcher.is_first_process(), folder):
             context, meta_model = make_context(job, folder, ranks)
+            context = dataclasses.replace(context, stopwatch=stopwatch)
             _check(context, meta_model)
             held_out = (
                 sequences_to_score(job, context.tokenizer, meta_model) if job.eval.enabled else []
@@ -107,8 +110,11 @@ def _run_rank(
     is_first, folder = distributed.rank() == 0, context.folder
     explaining = explain_failures(context.micro_batch_size, may_halve=True, is_trained=True)
     with logging_if(is_first, folder), explaining:
+        context.stopwatch.lap("preparing")
         made = recover(context, data, device)
         launcher.leave_group()
         if is_first:
             with Reporter(folder, writes_report=context.job.report.enabled) as reporter:
                 export(context, made, held_out, device, reporter)
+                context.stopwatch.lap("exporting")
+                reporter.record(context.stopwatch.metrics())

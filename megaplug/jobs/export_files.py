@@ -90,7 +90,7 @@ class GgufFile:
         vocabulary = Vocabulary.of(context.tokenizer, config.vocab_size, self._stops)
         name = str(arguments.model_id)
         if dtype in context.job.export.lossy_dtypes:  # it takes minutes for a large model
-            log.info("Writing a %s file: %s.", dtype, recipe.method)
+            log.info("Writing the %s file: %s.", dtype, recipe.method)
         self._trained = stream_gguf(layout, vocabulary, name, path, recipe.quantizer)
         self.reader = GgufReader(path, layout)
 

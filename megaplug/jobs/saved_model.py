@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from megaplug.attachment import model_folder
+from megaplug.base.stopwatch import Stopwatch
 from megaplug.config import JobConfig
 from megaplug.errors import ConfigError
 from megaplug.jobs import export_command
@@ -23,7 +24,7 @@ _OTHER_BUDGETS = {
 }
 
 
-def run(command: str, job: JobConfig, path: Path) -> None:
+def run(command: str, job: JobConfig, path: Path, stopwatch: Stopwatch | None = None) -> None:
     """Runs `eval`, `generate` or `export` alone."""
     if job.model.from_scratch:
         raise ConfigError(
@@ -31,7 +32,7 @@ def run(command: str, job: JobConfig, path: Path) -> None:
             "Allowed: a run's model/ folder, another model's folder, or a hub id."
         )
     if command == "export":
-        export_command.run(job, path)
+        export_command.run(job, path, stopwatch or Stopwatch())
         return
     with (
         claim_folder(command, job, path) as folder,

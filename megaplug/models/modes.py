@@ -24,6 +24,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
                 module.reshard()  # with no backward, nothing else would
 
 
+def reshard(model: nn.Module) -> None:
+    """Has a sharded model show its shards again, even after a pass that has failed.
+
+    FSDP's own `reshard` passes over a unit whose forward has not ended. Its hook for a state dict
+    does not.
+    """
+    if any(isinstance(module, FSDPModule) for module in model.modules()):
+        model.state_dict()
+
+
 @contextmanager
 def overriding(module: nn.Module, method: str, replacement: Any) -> Iterator[None]:
     """Shadows a method or a child on this one module, leaving its class and state dict alone."""

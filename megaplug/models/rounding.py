@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from megaplug.base.causal_lm import CausalLM
 from megaplug.models.experts.routers import find_routers
+from megaplug.models.modes import reshard
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _EXACT = re.compile(r"^gateskip\.|\.lora_[AB]\.")  # an adapter is also saved apart, as it is
@@ -40,9 +40,7 @@ def round_weights(model: CausalLM, dtype: torch.dtype) -> None:
     """
     if dtype == torch.float32:
         return
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()  # a pass without gradients may have left a gathered copy
+    reshard(model)  # a pass may have left a gathered copy
     for module in model.modules():
         if hasattr(module, "lora_A"):
             _merge(module)

@@ -31,8 +31,8 @@ def dequantize(data: Tensor, grid: Grid) -> Tensor:
 def _bits(data: Tensor, first: int, count: int, apart: int) -> Tensor:
     """Undoes `packing._bits`."""
     shifts = torch.arange(0, 8, count, dtype=data.dtype, device=data.device)[:, None]
-    runs: Tensor = data.unflatten(-1, (-1, 1, apart))
-    return ((runs >> shifts) & (2**count - 1)).flatten(-3) << first
+    values: Tensor = (data.unflatten(-1, (-1, 1, apart)) >> shifts) & (2**count - 1)
+    return values.flatten(-3).bitwise_left_shift_(first)
 
 
 def _six_bit_pairs(data: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ micro-batches, and the ranks give up together.
 
 import functools
 import logging
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,6 +28,7 @@ from megaplug.base.metrics import DeviceMetrics
 from megaplug.data.batches import Batch, bucketed
 from megaplug.errors import TrainingError
 from megaplug.models.technique import Scalars
+from megaplug.training.one_rank import OneRankWeights
 from megaplug.training.step import train_step
 
 log = logging.getLogger(__name__)
@@ -49,15 +50,12 @@ class _Shape:
 
 
 class CapturedStep:
-    """Stands in for `train_step`, for one model and optimizer. The next call spoils its output.
+    """Stands in for `train_step`, for one model and optimizer. The next call spoils its output."""
 
-    `held` are the FSDP units that stay gathered from step to step.
-    """
-
-    def __init__(self, handle: Handle, held: Collection[object] = ()) -> None:
+    def __init__(self, handle: Handle, weights: OneRankWeights) -> None:
         self._device, self._pool = handle.model.device, torch.cuda.graph_pool_handle()
         units = (one for one in handle.model.modules() if isinstance(one, FSDPModule))
-        self._units = [unit for unit in units if unit not in held]
+        self._units, self._weights = [unit for unit in units if unit not in weights.units], weights
         # In a graph, several ranks cannot reuse one micro-batch's gradients for the next one's.
         trained = sum(weight.nbytes for weight in handle.model.parameters() if weight.requires_grad)
         self._micro_batch_bytes = trained if distributed.world_size() > 1 else 0
@@ -123,12 +121,16 @@ class CapturedStep:
         return output
 
     def _has_memory(self, micro_batches: int) -> bool:
-        """The graphs keep a step's memory to themselves, and plain steps need as much again."""
+        """The graphs keep a step's memory to themselves, and plain steps need as much again.
+
+        They also keep one rank's copies of the weights, and a validation gathers its own.
+        """
         device = self._device
         held, peak = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
         room = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held
+        besides = max(peak - held, self._weights.copied_bytes)
         gradients = (micro_batches - 1) * self._micro_batch_bytes
-        return MEMORY_MARGIN * (2 * (peak - held) + gradients) <= room
+        return MEMORY_MARGIN * (peak - held + besides + gradients) <= room
 
     def _capture(
         self, step: Callable[[], StepOutput], handle: Handle
@@ -136,6 +138,7 @@ class CapturedStep:
         if not self._graphs:
             log.info("The step runs as a CUDA graph from now on.")
         self._graphs += 1
+        self._weights.keeps_addresses = True
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()
         progress = handle.state_dict()

@@ -163,7 +163,7 @@ def _queue_steps(
 ) -> Iterator[_QueuedStep]:
     """Starts one step after another. It ends early if a lone rank fails before an update."""
     handle, device = state.handle, state.model.device
-    take_step = CapturedStep(handle, weights.units) if cuda_graph else train_step
+    take_step = CapturedStep(handle, weights) if cuda_graph else train_step
     for number in range(state.progress.step + 1, steps + 1):
         began, multiplier = _Timestamp(device), lr_multiplier(config, number, steps)
         scalars = scalars_on(device, {LR_MULTIPLIER: multiplier, **handle.schedule()})

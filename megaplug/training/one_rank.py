@@ -5,10 +5,12 @@ it into an fp32 buffer. Alone, a rank needs neither. So the gathered copies stay
 and AdamW writes them along with their fp32 masters. Gradients go to the masters as they are.
 
 While the copies are held, the model shows them as its parameters. `release` brings the masters
-back, for whatever saves or scores the model between two steps.
+back, for whatever uses the model between two steps.
 """
 
 import functools
+import itertools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,76 +20,90 @@ from torch.distributed.tensor import DTensor
 
 from megaplug.attachment.handle import Handle
 from megaplug.base import distributed
+from megaplug.models.modes import reshard
+
+
+@dataclass
+class _Weight:
+    master: Any
+    gathered: nn.Parameter  # what FSDP shows in a pass
+    buffer: Tensor  # FSDP's own memory for that, which resharding frees
+    held: Tensor | None = None
 
 
 class OneRankWeights:
     """It does nothing on several ranks, with offloaded weights, or for a model that is whole."""
 
     def __init__(self, handle: Handle) -> None:
-        self.units: list[Any] = []  # those that stay gathered
+        self.units: dict[Any, list[_Weight]] = {}  # those that stay gathered
         self.copies: dict[Tensor, Tensor] = {}  # by master, what AdamW must write too
-        self._pairs: list[tuple[DTensor, nn.Parameter, Tensor]] = []  # with FSDP's own buffer
+        self.keeps_addresses = False  # over a release, as a CUDA graph needs
+        self._model, self._is_held = handle.model, False
         self._hooks: list[Any] = []
-        self._is_held = False
-        model, masters = handle.model, dict(handle.model.named_parameters())
-        is_offloaded = len({weight.device for weight in masters.values()}) > 1
+        is_offloaded = len({weight.device for weight in self._model.parameters()}) > 1
         if distributed.world_size() > 1 or is_offloaded:
             return
         # A technique's own units are small, and it may change their weights in a step.
         own = {unit for technique in handle.techniques for unit in technique.fsdp_units()}
-        units = [one for one in model.modules() if isinstance(one, FSDPModule) and one not in own]
         may_hold = not any(technique.needs_master_weights for technique in handle.techniques)
-        for unit in units:
-            unit.unshard()
-        for name, copy in model.named_parameters():
-            if copy is not (master := masters[name]):
-                self._adopt(master, copy, may_hold)
-        for unit in units:
-            unit.reshard()
-            unit.set_reshard_after_backward(not may_hold, recurse=False)
-        self.units = units if may_hold else []
+        for unit in self._model.modules():
+            if isinstance(unit, FSDPModule) and unit not in own:
+                self._adopt(unit, may_hold)
 
-    def _adopt(self, master: Any, copy: nn.Parameter, may_hold: bool) -> None:
-        if master.requires_grad:
-            master.grad_dtype = None
-            hand_over = functools.partial(_hand_over, master, not may_hold)
-            self._hooks.append(copy.register_post_accumulate_grad_hook(hand_over))
-        if not may_hold:
-            return
-        # Resharding frees FSDP's buffer, and a CUDA graph needs one that stays where it is.
-        self._pairs.append((master, copy, buffer := copy.data))
-        buffer.untyped_storage().resize_(0)
-        copy.data = master.detach().to_local().to(copy.dtype)
-        if copy.dtype != master.dtype:
-            self.copies[master] = copy.data
+    def _adopt(self, unit: Any, may_hold: bool) -> None:
+        masters = list(unit.parameters())
+        unit.unshard()
+        pairs = zip(masters, unit.parameters(), strict=True)
+        weights = [_Weight(master, one, one.data) for master, one in pairs if one is not master]
+        unit.reshard()
+        for weight in weights:
+            if weight.master.requires_grad:
+                weight.master.grad_dtype = None
+                hand_over = functools.partial(_hand_over, weight.master, not may_hold)
+                self._hooks.append(weight.gathered.register_post_accumulate_grad_hook(hand_over))
+        if may_hold:
+            unit.set_reshard_after_backward(False, recurse=False)
+            self.units[unit] = weights
+
+    @property
+    def copied_bytes(self) -> int:
+        return sum(copy.nbytes for copy in self.copies.values())
 
     @torch.no_grad()
     def hold(self) -> None:
         """Before each step. The masters may have been changed since the last `release`."""
         if self._is_held:
             return
-        for unit in self.units:
-            unit.unshard()
-        for master, copy, buffer in self._pairs:
-            buffer.untyped_storage().resize_(0)
-            copy.data.copy_(master.to_local())
         self._is_held = True
+        for unit, weights in self.units.items():
+            unit.unshard()
+            for weight in weights:
+                weight.buffer.untyped_storage().resize_(0)
+                master, dtype = weight.master.to_local(), weight.buffer.dtype
+                if dtype == master.dtype:
+                    weight.held = master
+                else:
+                    held = master.to(dtype) if weight.held is None else weight.held.copy_(master)
+                    self.copies[weight.master] = weight.held = held
+                weight.gathered.data = weight.held
 
     def release(self) -> None:
-        for unit in self.units:
-            unit.reshard()
+        """Leaves the weights to FSDP, until the next `hold`."""
+        if self._is_held and self.units:
+            reshard(self._model)
+            for weight in itertools.chain(*self.units.values()):
+                weight.gathered.data = weight.buffer
+                weight.held = weight.held if self.keeps_addresses else None
+            self.copies.clear()
         self._is_held = False
 
     def close(self) -> None:
-        """Leaves the model to FSDP again."""
         self.release()
         for hook in self._hooks:
             hook.remove()
-        for _, copy, buffer in self._pairs:
-            copy.data = buffer
         for unit in self.units:
             unit.set_reshard_after_backward(True, recurse=False)
-        self.copies.clear()
+        self.units.clear()
 
 
 def _hand_over(master: Any, widen: bool, copy: Any) -> None:

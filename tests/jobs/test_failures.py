@@ -14,6 +14,7 @@ import hydra
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from megaplug import Callback, load
 from megaplug.base import distributed
@@ -135,6 +136,16 @@ def test_a_failing_validation_ends_the_run_once_it_is_saved(job, tmp_path, step)
     keys = (*job, f"eval.every={step}")
     done = start("train", tmp_path / "run", *keys, before=_failing_inside_validation).wait()
     assert_saved_then_failed(done, step, "out of memory")
+
+
+def test_a_failing_last_validation_loses_no_blocks_adapters(job, tmp_path):
+    keys = (*job, "eval.every=4", "lora.enabled=true", "optim.lr=1e-2", "train.precision=bf16")
+    keys += ("checkpoint.enabled=false",)
+    whole = run("train", tmp_path / "whole", *keys).succeeded()
+    failed = start("train", tmp_path / "run", *keys, before=_failing_inside_validation).wait()
+    assert "out of memory" in failed.output
+    saved = (load_file(done.folder / "model/model.safetensors") for done in (failed, whole))
+    torch.testing.assert_close(*saved, atol=0, rtol=0)
 
 
 def test_a_state_that_is_not_json_is_not_dropped_unnoticed(job, tmp_path):

@@ -30,6 +30,7 @@ from megaplug.training.checkpoints.checkpointer import Checkpointer
 from megaplug.training.checkpoints.folders import Checkpoint
 from megaplug.training.fp8 import convert_to_fp8
 from megaplug.training.loop import train
+from megaplug.training.one_rank import OneRankWeights
 from megaplug.training.sharding import shard
 from tests import tiny
 from tests.data.sequences import in_memory
@@ -256,7 +257,7 @@ def test_a_failed_capture_leaves_the_run_at_its_last_step(monkeypatch):
     handle = attach(tiny.model(), gateskip=GateSkipConfig(budget_warmup_steps=7))
     before = handle.state_dict()
     with pytest.raises(TrainingError, match=r"train\.cuda_graph=false.*unjoined work"):
-        CapturedStep(handle)._capture(handle.count_step, handle)
+        CapturedStep(handle, OneRankWeights(handle))._capture(handle.count_step, handle)
     assert handle.state_dict() == before
 
 
@@ -265,7 +266,7 @@ def test_old_shapes_are_forgotten_unless_they_have_a_graph(monkeypatch):
         return step._shape_to_capture([{"input_ids": torch.ones(1, width), "counted_labels": 1}])
 
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    step = CapturedStep(attach(tiny.model()))
+    step = CapturedStep(handle := attach(tiny.model()), OneRankWeights(handle))
     assert meet(1) is None
     meet(1).graph = "captured"
     assert not any(meet(width) for width in range(2, MOST_WAITING + 3))

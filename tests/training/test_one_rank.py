@@ -1,6 +1,7 @@
 """One rank's shortcuts give what FSDP's own gathering and reducing do."""
 
 import itertools
+import weakref
 from contextlib import closing
 
 import pytest
@@ -26,7 +27,7 @@ BATCH = tiny.batch([12, 3, 7, 9])
 
 
 class Meddling(Callback):
-    """Scores the model between two steps, and then changes a weight."""
+    """Changes a weight between two steps, scores the model, and changes the weight again."""
 
     def __init__(self, model):
         self.model, self.scores = model, []
@@ -40,6 +41,7 @@ class Meddling(Callback):
         return {}
 
     def meddle(self):
+        self.model.model.norm.weight.detach().mul_(0.5)
         with evaluating(self.model):
             self.scores.append(float(self.model(**BATCH).loss))
         self.model.model.norm.weight.detach().mul_(1.5)
@@ -81,6 +83,7 @@ def test_a_held_copy_keeps_its_address_and_a_lone_gradient_its_dtype():
     master = layer.weight
     with closing(OneRankWeights(handle)) as held:
         held.hold()
+        held.keeps_addresses = True
         address = layer.weight.data_ptr()
         held.release()
         assert isinstance(layer.weight, DTensor)
@@ -89,3 +92,13 @@ def test_a_held_copy_keeps_its_address_and_a_lone_gradient_its_dtype():
         handle.model(**BATCH).loss.backward()
         assert layer.weight.data_ptr() == held.copies[master].data_ptr() == address
         assert master.grad.dtype == torch.bfloat16
+
+
+def test_without_a_graph_a_release_frees_the_copies():
+    handle, _ = started(torch.bfloat16)
+    with closing(OneRankWeights(handle)) as held:
+        held.hold()
+        storage = weakref.ref(handle.model.model.norm.weight.untyped_storage())
+        assert storage() is not None
+        held.release()
+        assert storage() is None
