@@ -39,12 +39,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _models(model: str, files: Sequence[Path]) -> Iterator[tuple[str, Handle]]:
     saved = SavedModel.open(ModelArguments(model))
-    yield model, quality.attach_to_score(saved.runnable(device()))
+    with saved.running(device()) as running:
+        yield model, quality.attach_to_score(running)
     native = architectures.choose(saved.meta_model().config, "native", saved.added_biases).main
     layout = Layout(saved.weights(), native, "f32")  # the reader takes the types from the file
     for path in files:
-        runnable = saved.runnable(device(), GgufReader(path, layout))
-        yield _label(path), quality.attach_to_score(runnable)
+        with saved.running(device(), GgufReader(path, layout)) as running:
+            yield _label(path), quality.attach_to_score(running)
 
 
 def _print_llama_cpp_scores(options: argparse.Namespace) -> None:

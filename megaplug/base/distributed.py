@@ -44,6 +44,11 @@ def all_reduce_max(values: Sequence[int]) -> list[int]:
     return found.tolist()
 
 
+def all_reduce_min(value: int) -> int:
+    """The lowest over all ranks. Every rank must call it."""
+    return -all_reduce_max([-value])[0]
+
+
 def broadcast(work: Callable[[], Result], group: Any = None) -> Result:
     """Rank 0 does the work, and every rank gets its result or its error. All must call it."""
     if world_size() == 1:

@@ -1,7 +1,8 @@
 """A saved model, in one of the forms in which it may be exported. Its weights stay on disk."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -64,10 +65,12 @@ class SavedModel:
             pruning.remove_layers(model, self.removed_layers)
         return model
 
-    def runnable(self, device: torch.device, weights: Weights | None = None) -> CausalLM:
+    @contextmanager
+    def running(self, device: torch.device, weights: Weights | None = None) -> Iterator[CausalLM]:
         """The model's own class, computing with its own weights or with an exported file's."""
         stream_weights(model := self.meta_model(), weights or self.weights(), device)
-        return model
+        yield model
+        model.to("meta")  # hooks keep it in a cycle, with the weights that it has kept
 
     def _whole_meta_model(self) -> CausalLM:
         model = loading.build_meta_model(self.arguments, self.config)

@@ -103,13 +103,11 @@ class GgufFile:
             return CheckResult(UNCHECKED, "export.check is false")
         if name := self.reader.first_mismatch(self._trained):
             return CheckResult(FAILED, f"{name} in the file is not the model's")
-        model = self.recipe.form.runnable(torch.device("cpu"), self.reader)
         tokens = _tokens_to_check(context.tokenizer, sequences, layout.architecture)
         dtype = layout.architecture.computed_in(layout.dtype)
         path, tokenizer = self.reader.path, context.tokenizer
-        result = check_in_llama_cpp(path, model, tokenizer, tokens, dtype, self._stops)
-        model.to("meta")  # hooks keep it in a cycle, with the weights that it has kept
-        return result
+        with self.recipe.form.running(torch.device("cpu"), self.reader) as model:
+            return check_in_llama_cpp(path, model, tokenizer, tokens, dtype, self._stops)
 
 
 def write_best(

@@ -22,7 +22,7 @@ _varlen: Any = varlen_attn  # its keywords vary by release
 def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, scale: float
 ) -> Tensor:
-    """On a GPU, in bf16. PyTorch has FlashAttention-2, which leaves Hopper's tensor cores idle."""
+    """On a GPU, in bf16. PyTorch has FlashAttention-2, which lacks Hopper's faster matmuls."""
     if query.shape[2] in TUNED_SIZES and _is_hopper(query.device):
         return with_kernels(query, key, value, bounds, scale)
     spans = bounds, bounds, longest, longest

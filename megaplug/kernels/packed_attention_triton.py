@@ -21,14 +21,21 @@ STAGES = {64: {"forward": 2, "backward": 3}, 128: {"forward": 3, "backward": 2}}
 
 @triton.jit
 def _walk_of_queries(
-    starts_ptr: tl.tensor, first: tl.tensor, tokens: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's rows, their documents' starts, its first key, and the first that all rows see."""
+    starts_ptr: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's tile and its keys.
+
+    Returns its first row, its head, its rows, their documents' starts, its first key, and the first
+    key that all rows see.
+    """
+    # A document's last tiles have the most to do, so they start first.
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS * TILE
+    head = tl.program_id(0) % HEADS
     rows = first + tl.arange(0, TILE)
     starts = tl.load(starts_ptr + tl.minimum(rows, tokens - 1))
     latest = tl.load(starts_ptr + tl.minimum(first + TILE, tokens) - 1)
     clear = tl.minimum(tl.cdiv(latest, TILE) * TILE, first)
-    return rows, starts, tl.load(starts_ptr + first) // TILE * TILE, clear
+    return first, head, rows, starts, tl.load(starts_ptr + first) // TILE * TILE, clear
 
 
 @triton.jit
@@ -54,10 +61,7 @@ def attention_forward_kernel(
     GROUP: tl.constexpr,
 ) -> None:
     SIZE: tl.constexpr = key.block_shape[1]
-    # A document's last tiles have the most to do, so they start first.
-    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS * TILE
-    head = tl.program_id(0) % HEADS
-    rows, starts, earliest, clear = _walk_of_queries(starts_ptr, first, tokens)
+    first, head, rows, starts, earliest, clear = _walk_of_queries(starts_ptr, tokens, HEADS)
     queries, shared = query.load([first, head * SIZE]), head // GROUP * SIZE
     top, mass = tl.full((TILE,), -1e30, tl.float32), tl.zeros((TILE,), tl.float32)
     mixed, factor = tl.zeros((TILE, SIZE), tl.float32), scale * LOG2_E
@@ -94,9 +98,7 @@ def attention_queries_kernel(
 ) -> None:
     """Also stores each query's mean, under its softmax, of the gradients of its weights."""
     SIZE: tl.constexpr = key.block_shape[1]
-    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS * TILE
-    head = tl.program_id(0) % HEADS
-    rows, starts, earliest, clear = _walk_of_queries(starts_ptr, first, tokens)
+    first, head, rows, starts, earliest, clear = _walk_of_queries(starts_ptr, tokens, HEADS)
     queries, gradients = query.load([first, head * SIZE]), gradient.load([first, head * SIZE])
     means = tl.sum(out.load([first, head * SIZE]).to(tl.float32) * gradients, 1)
     tl.store(means_ptr + head * tokens + rows, means, rows < tokens)

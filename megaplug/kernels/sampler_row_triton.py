@@ -12,13 +12,13 @@ from torch import Tensor
 
 from megaplug.kernels.sampler_triton import first_past, kept_mass, lowest_kept, pick, store_draw
 
-COLUMNS, DEPTH, WARPS = 8, 1024, 4  # of a program's logits, as was fastest on an H200
-SEGMENT = 2048
+COLUMNS, DEPTH = tl.constexpr(8), tl.constexpr(1024)  # of a program, as was fastest on an H200
+SEGMENT = tl.constexpr(2048)
 
 
 @triton.jit
 def _tables(
-    scratch_ptr: tl.tensor, SEGMENTS: tl.constexpr, SEGMENT: tl.constexpr
+    scratch_ptr: tl.tensor, SEGMENTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The logits, the segments' kept and whole masses, how many are done, and the tiles' tops."""
     kept_ptr = scratch_ptr + SEGMENTS * SEGMENT
@@ -34,13 +34,11 @@ def row_logits_kernel(
     weight_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
     eps: tl.tensor,
-    SHAPE: tl.constexpr,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SEGMENTS: tl.constexpr,
 ) -> None:
-    VOCAB: tl.constexpr = SHAPE[0]
-    WIDTH: tl.constexpr = SHAPE[1]
-    COLUMNS: tl.constexpr = SHAPE[2]
-    DEPTH: tl.constexpr = SHAPE[3]
-    logits_ptr, _, _, done_ptr, tops_ptr = _tables(scratch_ptr, SHAPE[4], SHAPE[5])
+    logits_ptr, _, _, done_ptr, tops_ptr = _tables(scratch_ptr, SEGMENTS)
     inverse_rms = 1.0
     if gain_ptr is not None:
         squares = tl.zeros((DEPTH,), tl.float32)
@@ -73,13 +71,10 @@ def row_draw_kernel(
     aux_ptr: tl.tensor,
     beta: tl.tensor,
     cut: tl.tensor,
-    SHAPE: tl.constexpr,
+    VOCAB: tl.constexpr,
+    SEGMENTS: tl.constexpr,
 ) -> None:
-    VOCAB: tl.constexpr = SHAPE[0]
-    COLUMNS: tl.constexpr = SHAPE[2]
-    SEGMENTS: tl.constexpr = SHAPE[4]
-    SEGMENT: tl.constexpr = SHAPE[5]
-    logits_ptr, kept_ptr, masses_ptr, done_ptr, tops_ptr = _tables(scratch_ptr, SEGMENTS, SEGMENT)
+    logits_ptr, kept_ptr, masses_ptr, done_ptr, tops_ptr = _tables(scratch_ptr, SEGMENTS)
     tiles = tl.arange(0, SEGMENTS * SEGMENT // COLUMNS)
     top = tl.max(tl.load(tops_ptr + tiles, tiles * COLUMNS < VOCAB, float("-inf")), 0)
     columns = tl.program_id(0) * SEGMENT + tl.arange(0, SEGMENT)
@@ -107,15 +102,14 @@ def launch(
 ) -> tuple[Tensor, Tensor]:
     """Takes and returns what `sampler.reference` does. Every call here costs the host time."""
     (vocab, width), (gain, eps, _) = weight.shape, norm
-    tiles, segments = -(-vocab // COLUMNS), 1 << ((vocab - 1) // SEGMENT).bit_length()
-    shape = vocab, width, COLUMNS, DEPTH, segments, SEGMENT
-    scratch = x.new_empty(segments * (SEGMENT + 3) + 1 + tiles, dtype=torch.float32)
+    tiles, segments = -(-vocab // COLUMNS.value), 1 << ((vocab - 1) // SEGMENT.value).bit_length()
+    scratch = x.new_empty(segments * (SEGMENT.value + 3) + 1 + tiles, dtype=torch.float32)
     gain = None if gain is None else gain.contiguous()
     with torch.cuda.device_of(x):
         row_logits_kernel[(tiles,)](
-            x.contiguous(), gain, weight, scratch, eps, shape, num_warps=WARPS
+            x.contiguous(), gain, weight, scratch, eps, vocab, width, segments, num_warps=4
         )
         token, aux = x.new_empty(1, dtype=torch.int64), scratch.new_empty(1, 3)
         scalars = 1 / temperature, lowest_kept(temperature, min_p)
-        row_draw_kernel[(segments,)](scratch, u, token, aux, *scalars, shape, num_warps=8)
+        row_draw_kernel[(segments,)](scratch, u, token, aux, *scalars, vocab, segments, num_warps=8)
     return token, aux

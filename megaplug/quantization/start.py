@@ -68,7 +68,7 @@ def _room_on(device: torch.device) -> int:
     total = torch.cuda.get_device_properties(device).total_memory
     spare = total - 2 * torch.cuda.memory_allocated(device)  # a pass takes as much again
     mine = int(min(max(spare / 3, LEAST_GPU_SHARE * total), MOST_GPU_SHARE * total))
-    return -distributed.all_reduce_max([-mine])[0]
+    return distributed.all_reduce_min(mine)
 
 
 def _runs_within(room: float, names: Sequence[str], sizes: Mapping[str, int]) -> list[list[str]]:

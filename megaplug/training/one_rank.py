@@ -28,7 +28,6 @@ class _Weight:
     master: Any
     gathered: nn.Parameter  # what FSDP shows in a pass
     buffer: Tensor  # FSDP's own memory for that, which resharding frees
-    held: Tensor | None = None
 
 
 class OneRankWeights:
@@ -79,13 +78,16 @@ class OneRankWeights:
             unit.unshard()
             for weight in weights:
                 weight.buffer.untyped_storage().resize_(0)
-                master, dtype = weight.master.to_local(), weight.buffer.dtype
-                if dtype == master.dtype:
-                    weight.held = master
-                else:
-                    held = master.to(dtype) if weight.held is None else weight.held.copy_(master)
-                    self.copies[weight.master] = weight.held = held
-                weight.gathered.data = weight.held
+                weight.gathered.data = self._copy_of(weight.master, weight.buffer.dtype)
+
+    def _copy_of(self, master: Any, dtype: torch.dtype) -> Tensor:
+        """In its own dtype, a master needs no copy."""
+        values: Tensor = master.to_local()
+        if dtype == values.dtype:
+            return values
+        if master not in self.copies:
+            self.copies[master] = torch.empty_like(values, dtype=dtype)
+        return self.copies[master].copy_(values)
 
     def release(self) -> None:
         """Leaves the weights to FSDP, until the next `hold`."""
@@ -93,8 +95,8 @@ class OneRankWeights:
             reshard(self._model)
             for weight in itertools.chain(*self.units.values()):
                 weight.gathered.data = weight.buffer
-                weight.held = weight.held if self.keeps_addresses else None
-            self.copies.clear()
+            if not self.keeps_addresses:
+                self.copies.clear()
         self._is_held = False
 
     def close(self) -> None:
@@ -104,6 +106,7 @@ class OneRankWeights:
         for unit in self.units:
             unit.set_reshard_after_backward(True, recurse=False)
         self.units.clear()
+        self.copies.clear()
 
 
 def _hand_over(master: Any, widen: bool, copy: Any) -> None:

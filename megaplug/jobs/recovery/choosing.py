@@ -67,9 +67,8 @@ def losses_of(
     file: Weights | None = None,
 ) -> list[float]:
     """The loss on each text, with the form's own weights or those of a `file` made from it."""
-    found = scores_of(context, model := form.runnable(device, file), texts, device)
-    model.to("meta")  # hooks keep the model in a cycle, with the weights that it has kept
-    return [one.loss for one in found]
+    with form.running(device, file) as model:
+        return [one.loss for one in scores_of(context, model, texts, device)]
 
 
 def scores_of(

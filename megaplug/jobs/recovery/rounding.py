@@ -84,4 +84,4 @@ def _tokens_at_once(model: CausalLM, device: torch.device) -> int:
     token_bytes = 2 * (vocab + 2 * len(find_blocks(model)[1]) * width)
     room = PASS_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
     mine = max(LONGEST[device.type], int(room // token_bytes))
-    return -distributed.all_reduce_max([-mine])[0]
+    return distributed.all_reduce_min(mine)

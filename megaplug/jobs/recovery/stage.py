@@ -90,8 +90,8 @@ def recover(
     importance = None
     if options.lossy_dtypes:
         batches = context.batches(texts.calibrating, device)
-        importance = measure_importance(starts.best.runnable(device), batches)
-        gc.collect()
+        with starts.best.running(device) as model:
+            importance = measure_importance(model, batches)
     context.stopwatch.lap("exporting")
     recovered = Recovered(
         texts, starts, importance, workspace.path if workspace else None, {}, metrics

@@ -68,7 +68,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 _uncompiled_grouped_mm = torch.compiler.disable(F.grouped_mm)  # the compiler knows it in bf16 only
 
 
-def added(rows: Tensor, slots: Tensor) -> Tensor:
+def _added(rows: Tensor, slots: Tensor) -> Tensor:
     gathered: Tensor = rows.index_select(0, slots.flatten()).unflatten(0, slots.shape)
     return gathered.sum(1, dtype=rows.dtype)  # autocast would widen it
 
@@ -83,14 +83,14 @@ class _CopyOut(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return added(gradient, ctx.saved_tensors[0]), None, None
+        return _added(gradient, ctx.saved_tensors[0]), None, None
 
 
 class _AddBack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sources: Tensor, slots: Tensor) -> Tensor:
         ctx.save_for_backward(sources)
-        return added(rows, slots)
+        return _added(rows, slots)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
