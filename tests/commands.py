@@ -33,6 +33,9 @@ from megaplug.cli import hydra_app
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # OpenMP hangs in the child of a process with its threads
+# The upgrade step of CHANGELOG.md, for resuming a run of 0.1.0.
+FIRST_RECIPE = ("optim=sampled", "gateskip.stand_in_share=0", "gateskip.steadiness=0")
+FIRST_RECIPE += ("gateskip.noise=1",)
 
 
 @dataclass

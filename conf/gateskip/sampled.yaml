@@ -4,9 +4,11 @@ mask_in_training: true
 mask_gradient: sampled
 sparsity_lambda: 0.0
 bias_init: 4.0
-priming_tokens: ${by_machine:{cpu:128, gpu:2048}}
+stand_in_share: 0.125
+steadiness: 200.0
+noise: 0.4
+priming_tokens: ${by_machine:{cpu:2048, gpu:32768}}
 distill_weight: 0.5
-settle_steps: ${by_machine:{cpu:0, gpu:40}}
 budget_end: 0.8
 budget_warmup_steps: ${share_of:0.15,${train.steps}}
 noise_steps: ${share_of:0.2,${train.steps}}

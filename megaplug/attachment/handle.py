@@ -74,9 +74,12 @@ class Handle:
         self,
         gate_lr: float = OptimConfig.gate_lr,
         gate_bias_lr_factor: float = OptimConfig.gate_bias_lr_factor,
+        stand_in_lr: float = OptimConfig.stand_in_lr,
     ) -> list[dict[str, Any]]:
         """The groups of our own trainer, for your optimizer. Call it after sharding."""
-        optim = OptimConfig(gate_lr=gate_lr, gate_bias_lr_factor=gate_bias_lr_factor)
+        optim = OptimConfig(
+            gate_lr=gate_lr, gate_bias_lr_factor=gate_bias_lr_factor, stand_in_lr=stand_in_lr
+        )
         return self.parameter_groups_for(optim)
 
     def parameter_groups_for(self, optim: OptimConfig) -> list[dict[str, Any]]:
@@ -182,7 +185,7 @@ class Handle:
         return balancing.last_step if balancing else {}
 
     def prime(self, batch: Mapping[str, Tensor]) -> None:
-        """Starts the gates' biases from how much each branch matters on a small batch.
+        """Fits any stand-ins to a batch, and starts the gates from how much each branch matters.
 
         It takes a pass for each branch. Every rank must call it, with the same batch.
         """

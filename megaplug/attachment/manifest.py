@@ -25,15 +25,17 @@ from megaplug.models.structure import find_blocks, find_branches
 #   2  selection biases that the model's own class lacks
 #   3  gates of other kinds
 #   4  gates, with a config.json that no other loader takes for the plain model's
-FORMAT_VERSION = 4
+#   5  gates with stand-ins
+FORMAT_VERSION = 5
 
 
 def manifest_for(model: CausalLM, folder: Path, lineage: Lineage | None = None) -> dict[str, Any]:
     """`lineage` defaults to the model's own."""
     source, gates = origin.origin_of(model), gates_of(model)
     lineage = lineage or (source.lineage if source else Lineage.after(model.name_or_path))
+    gateless = 2 if has_added_biases(model) else 1
     return {
-        "format_version": FORMAT_VERSION if gates else 2 if has_added_biases(model) else 1,
+        "format_version": gateless if gates is None else 5 if gates.stand_ins else 4,
         "name": lineage.name or model_name(str(folder)) or model.config.model_type,
         "base_model": lineage.base_model,
         "gateskip": gates and _describe(model, gates),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerFast
@@ -63,7 +63,7 @@ _THRESHOLD = f"{ATTRIBUTE}.threshold"  # it moves with the budget, which is no t
 
 @dataclasses.dataclass(frozen=True)
 class Constants:
-    """What stands in for a model's gates, by branch."""
+    """What takes the place of a model's gates in an export, by branch."""
 
     outputs: Mapping[str, float]
     inputs: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)  # (hidden,), if settled
@@ -225,7 +225,8 @@ def _write(
                 )
         if tokenizer is not None:
             set_stop_tokens(temporary, stop_ids(tokenizer, model.generation_config.eos_token_id))
-        noted({f"{ATTRIBUTE}.{name}": tensor for name, tensor in gate_weights.items()})
+        of_gates = noted(rounded({f"{ATTRIBUTE}.{name}": t for name, t in gate_weights.items()}))
+        gate_weights = dict(zip(gate_weights, of_gates.values(), strict=True))
         if source is not None and source.digests:
             _carry_what_holds(source, digests, manifest, temporary)
         if manifest["gateskip"] is None:
@@ -380,7 +381,8 @@ def require_budgets(arguments: ModelArguments, budgets: Sequence[float], key: st
 def restore_gates(model: CausalLM, arguments: ModelArguments) -> None:
     """Installs the gates that were saved with a model, if any were."""
     if (saved := saved_gates(arguments)) is not None:
-        _load_gates(install_gates(model, saved.config), saved)
+        _load_gates(gates := install_gates(model, saved.config), saved)
+        gates.to(model.dtype)  # which only the stand-ins follow
         save_gates_too(model)
 
 
@@ -406,12 +408,14 @@ def saved_constants(
     if (saved := saved_gates(arguments)) is None:
         return None
     flops = {branch.name: branch.flops for branch in find_branches(meta_model)}
-    path, gates = saved.folder, Gates(saved.config, meta_model.config.hidden_size, flops)
-    _load_gates(gates, saved)
+    path, means = saved.folder, dict.fromkeys(flops, 1.0)
+    if not saved.config.stand_in_share:
+        _load_gates(gates := Gates(saved.config, meta_model.config.hidden_size, flops), saved)
+        means = gates.means_by_branch()
     # Constants that were settled for a base do not describe it with an adapter merged in.
     is_stale = locate(str(arguments.model_name_or_path)).adapters
     if saved.settled_sha256 is None or is_stale or not settled:
-        return Constants(gates.means_by_branch())
+        return Constants(means)
     if (file := optional_file(path, SETTLED)) is None or _sha256(file) != saved.settled_sha256:
         raise ModelError(
             f"{path} was settled, but its {SETTLED} is {'damaged' if file else 'missing'}. "
@@ -419,9 +423,17 @@ def saved_constants(
         )
     tensors = load_file(file)
     return Constants(
-        {name: tensors[f"output.{name}"].item() for name in gates.names},
-        {name: tensors[key] for name in gates.names if (key := f"input.{name}") in tensors},
+        {name: tensors[f"output.{name}"].item() for name in means},
+        {name: tensors[key] for name in means if (key := f"input.{name}") in tensors},
     )
+
+
+def saved_use(saved: SavedGates) -> list[float]:
+    """How much the gates use each branch: its mean gate, with a skipped token counting as zero."""
+    if saved.tensors:
+        return list(saved.tensors["means"].tolist())
+    with safe_open(str(optional_file(saved.folder, GATE_WEIGHTS)), "pt") as file:
+        return list(file.get_tensor("means").tolist())
 
 
 def _sha256(file: str | Path) -> str:

@@ -23,12 +23,15 @@ class ExportConfig(Section):
     each other is `model.TYPE.gguf`."""
     gates: str = option("auto", choices=("auto", "fold", "drop", "prune"))
     """What becomes of the gates. `fold` makes each a constant, `drop` leaves them out, and `auto`
-    takes the better of the two. `prune` also removes layers."""
+    takes the better of the two. `prune` also [removes parts of the model](export.md#pruning), and
+    needs no gates."""
     check: bool = True
     """Reads the GGUF back, and compares llama.cpp's logits with the model's."""
     prune_layers: int | None = option(None, at_least=1)
-    """How many layers `prune` removes. If null, it removes the same fraction of the layers as the
-    model skips of its compute."""
+    """If set, `prune` removes so many whole layers, and nothing smaller."""
+    prune_share: float | None = option(None, above=0, at_most=0.75)
+    """The share of the blocks' weights that `prune` removes. If null, it is the share of its
+    compute that the model skips, or 0.2 without gates."""
     recover_steps: int | None = option(None, at_least=0)
     """Quantization-aware training: the steps for which the model is [trained as it will
     run](quantization.md#recovery). Each type gets as many, or a quarter after a healing of as many.

@@ -19,7 +19,7 @@ class GateSkipConfig(Section):
     budget_end: float = option(0.8, at_least=0, at_most=1)
     """The budget after the warm-up. A budget is never below 0.01."""
     budget_warmup_steps: int = 1000
-    """The steps over which the budget falls; 0 or less starts at `budget_end`. If it is not set, a
+    """The steps over which the budget moves; 0 or less starts at `budget_end`. If it is not set, a
     run of under 1000 steps takes 40% of them."""
     _: KW_ONLY
     enabled: bool = True
@@ -37,11 +37,22 @@ class GateSkipConfig(Section):
     with a threshold for each branch."""
     mask_gradient: str = option("straight_through", choices=("straight_through", "sampled"))
     """How the gradient passes through the mask to the gate. Vector gates get none that way."""
+    stand_in_share: float = option(0.0, at_least=0, at_most=0.5)
+    """Above 0, a token that skips a branch gets a [stand-in](gateskip.md#stand-ins) for it, and a
+    kept branch is not scaled. An MLP's has this share of its FLOPs, with at most 1,024 neurons.
+    Gates that came with the model keep what they have."""
+    freeze_model: bool = False
+    """Trains only the gates, their stand-ins and any LoRA adapters. A new model is not frozen."""
+    steadiness: float = option(0.0, at_least=0)
+    """With sampled masks, how strongly each document is [held to the budget](gateskip.md#training),
+    so that it holds on other text too."""
+    noise: float = option(1.0, above=0)
+    """The scale of the logistic noise in sampled masks, while the budget moves."""
     noise_steps: int = option(0, at_least=0)
-    """The steps over which the noise of sampled masks fades, after the budget has fallen."""
+    """The steps over which that noise then fades."""
     priming_tokens: int = option(0, at_least=0)
-    """The tokens on which `megaplug train` measures each branch's importance, to initialize new
-    gates' biases."""
+    """The tokens on which `megaplug train` fits new stand-ins, and measures each branch's
+    importance to initialize new gates."""
     distill_weight: float = option(0.0, at_least=0, at_most=1)
     """The weight of knowledge distillation in a run with gates, used when `distill.weight` is
     null."""

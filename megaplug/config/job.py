@@ -114,6 +114,8 @@ class OptimConfig(Section):
     """The last step's learning rate, as a fraction of the peak."""
     gate_bias_lr_factor: float = option(1.0, at_least=0)
     """The gates' biases learn at `gate_lr` times this factor."""
+    stand_in_lr: float = option(3e-3, at_least=0)
+    """The peak learning rate of the gates' [stand-ins](gateskip.md#stand-ins)."""
 
 
 @dataclass

@@ -49,6 +49,14 @@ def micro_batches(
     return batches
 
 
+def own_micro_batches(
+    sequences: Sequence[TokenSequence], size: int, device: torch.device
+) -> list[Batch]:
+    """All of `sequences`, for work that one rank does alone."""
+    groups = (sequences[start : start + size] for start in range(0, len(sequences), size))
+    return [_collate([[one] for one in group], max(map(len, group)), device) for group in groups]
+
+
 def packed_micro_batches(
     packs: Sequence[Pack], size: int, seq_len: int, device: torch.device
 ) -> list[Batch]:
@@ -67,10 +75,13 @@ def packed_micro_batches(
     return batches
 
 
-def sample_batch(sequences: Sequence[TokenSequence], tokens: int, device: torch.device) -> Batch:
+def sample_batch(
+    sequences: Sequence[TokenSequence], tokens: int, device: torch.device, length: int = LENGTH_STEP
+) -> Batch:
     """A batch of about `tokens` from sequence starts all over the text, alike on all ranks."""
-    starts = evenly_spaced(sequences, max(1, tokens // LENGTH_STEP))
-    width = min(LENGTH_STEP, max(map(len, starts)))
+    typical = max(min(length, len(sequence)) for sequence in evenly_spaced(sequences, 4))
+    starts = evenly_spaced(sequences, max(1, tokens // max(typical, LENGTH_STEP)))
+    width = min(length, max(map(len, starts)))
     return _collate([[sequence[:width]] for sequence in starts], width, device)
 
 

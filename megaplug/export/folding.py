@@ -76,13 +76,6 @@ def fold_gates(model: CausalLM, constants: Constants | None = None) -> None:
         fold(model.get_parameter(name))
 
 
-def take_gates_off(model: CausalLM, constants: Constants | None) -> None:
-    """Folds these constants in for the gates, or drops the gates if there are none."""
-    if constants is not None:
-        fold_gates(model, constants)
-    remove_gates(model)
-
-
 def offset_of(module: Any, kind: str) -> float:
     """The `Fold.offset` for a module's parameter of this name."""
     if kind != "weight" or module.weight.ndim != 1:

@@ -1,4 +1,4 @@
-"""Removes the layers that the gates use least."""
+"""Removes whole layers, which any loader can run and any architecture express."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,8 +9,10 @@ from torch import nn
 from megaplug.base.causal_lm import CausalLM
 from megaplug.config import ExportConfig
 from megaplug.errors import ExportError
+from megaplug.export.gguf.architectures.deci import SIZES
 from megaplug.models.structure import find_blocks, find_branches
 
+SHARE_WITHOUT_GATES = 0.2
 _LAYER_NUMBERS = ("mlp_only_layers", "moe_layers")
 _LEADING_LAYERS = ("num_dense_layers", "first_k_dense_replace")
 # Keys that give a layer its kind by a rule about its number, with the value that has no effect.
@@ -18,8 +20,14 @@ _BY_NUMBER = {"decoder_sparse_step": 1, "moe_layer_interval": 1, "moe_layer_freq
 _BY_NUMBER |= {"moe_layer_start_index": 0, "scale_attn_by_inverse_layer_idx": False}
 
 
-def layers_to_remove(options: ExportConfig, config: Any, budget: float) -> int:
-    return int(options.prune_layers or round(config.num_hidden_layers * (1 - budget)))
+def share_to_remove(options: ExportConfig, budget: float | None) -> float:
+    """`budget` is the model's, or None if it has no gates."""
+    return options.prune_share or (SHARE_WITHOUT_GATES if budget is None else 1 - budget)
+
+
+def layers_to_remove(options: ExportConfig, config: Any, budget: float | None) -> int:
+    share = share_to_remove(options, budget)
+    return int(options.prune_layers or round(config.num_hidden_layers * share))
 
 
 def least_used(model: CausalLM, means: Mapping[str, float], count: int) -> list[int]:
@@ -31,6 +39,8 @@ def least_used(model: CausalLM, means: Mapping[str, float], count: int) -> list[
 
 def unsupported_reason(config: Any) -> str | None:
     """Why this model's layers cannot be given new numbers, or None if they can."""
+    if getattr(config, SIZES, None):
+        return "it has been pruned already, so prune the model that it was made from"
     for key, neutral in _BY_NUMBER.items():
         if getattr(config, key, neutral) != neutral:
             return f"its {key} ties each layer to its number"

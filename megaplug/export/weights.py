@@ -1,17 +1,17 @@
 """A checkpoint's weights as they are exported, one at a time: folded, and perhaps pruned."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from megaplug.attachment.model_folder import Constants
 from megaplug.base.causal_lm import CausalLM
-from megaplug.export.folding import Fold, folds_for
 from megaplug.export.pruning import remove_layers
 from megaplug.models.io.matching import GATES, require_model
 from megaplug.models.io.weight_files import WeightFiles, canonical_names
+
+Edit = Callable[[Tensor], Tensor]  # it may write over its argument
 
 _VALUE_HEAD = "v_head."  # TRL's. It has no part in the logits, which are all that a GGUF gives.
 
@@ -23,7 +23,7 @@ class Part:
     parameter: str
     saved_as: str  # its name in the checkpoint
     shape: torch.Size
-    fold: Fold | None
+    edit: Edit | None
     half: int | None
 
 
@@ -34,7 +34,7 @@ class ModelWeights:
         self,
         checkpoint: WeightFiles,
         meta_model: CausalLM,
-        constants: Constants | None = None,
+        edits: Mapping[str, Edit] | None = None,
         removed_layers: Sequence[int] = (),
         cut_short: bool = False,
     ) -> None:
@@ -46,23 +46,20 @@ class ModelWeights:
         saved_as = {
             (w, half): saved for saved, (w, _, _, half) in zip(saved_names, whole, strict=True)
         }
-        folds = folds_for(meta_model, constants) if constants else {}
-        folds_by_weight = {meta_model.get_parameter(name): fold for name, fold in folds.items()}
+        by_weight = {meta_model.get_parameter(name): edit for name, edit in (edits or {}).items()}
 
         if removed_layers:
             remove_layers(meta_model, removed_layers)
         names = {weight: name for name, weight in meta_model.named_parameters()}
         self.parts = {
-            name: Part(
-                names[weight], saved_as[weight, half], shape, folds_by_weight.get(weight), half
-            )
+            name: Part(names[weight], saved_as[weight, half], shape, by_weight.get(weight), half)
             for weight, name, shape, half in _unfused(meta_model)
         }
 
     def read(self, part: Part) -> Tensor:
         """A new fp32 tensor."""
         weight = self._checkpoint.read(part.saved_as, part.shape)
-        return part.fold(weight) if part.fold else weight
+        return part.edit(weight) if part.edit else weight
 
     def as_parameter(self, parameter: str, shape: Sequence[int], device: torch.device) -> Tensor:
         halves = [self.read(part) for part in self.parts.values() if part.parameter == parameter]

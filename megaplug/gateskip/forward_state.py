@@ -9,7 +9,8 @@ from torch import Tensor
 
 from megaplug.errors import TrainingError
 from megaplug.gateskip.hooks import GateInputs, VectorGateHook, kept
-from megaplug.gateskip.sampling import LEAST_SOFTNESS, Price, chance, logistic_noise
+from megaplug.gateskip.sampling import LEAST_SOFTNESS, Price, chance, logistic_noise, overspending
+from megaplug.gateskip.stand_ins import by_branch
 from megaplug.gateskip.statistics import GateStatistics
 
 
@@ -30,11 +31,14 @@ class ForwardState:
         self.noise = logistic_noise(inputs, len(self.threshold), salt.long()) * noise
         self.sampled = noise.clamp(min=LEAST_SOFTNESS).to(self.threshold.dtype), price
 
-    def gate_inputs(self, weight: Tensor, bias: Tensor) -> Iterator[GateInputs]:
+    def gate_inputs(self, weight: Tensor, bias: Tensor, *stacked: Tensor) -> Iterator[GateInputs]:
+        """`stacked` are the weights of any stand-ins."""
         noises = [None] * len(bias) if self.noise is None else self.noise.unbind()
+        stand_ins = by_branch(stacked) if stacked else [None] * len(bias)
         sampled = self.sampled and (self.sampled[0], self.sampled[1].probes[0])
-        for *gate, noise in zip(weight, bias, self.threshold, noises, strict=True):
-            yield GateInputs(gate[0], gate[1], gate[2], self.forced, noise, sampled)
+        columns = weight, bias, self.threshold, stand_ins, noises
+        for own, its_bias, threshold, stand_in, noise in zip(*columns, strict=True):
+            yield GateInputs(own, its_bias, threshold, self.forced, stand_in, noise, sampled)
 
     def collect(self, gate_hooks: Sequence[Any]) -> None:
         self.logits = torch.stack([gate_hook.logit for gate_hook in gate_hooks])
@@ -59,10 +63,17 @@ class ForwardState:
             )
         return (squares * self.real).sum((1, 2)) / self.real.sum().clamp(min=1)
 
-    def price_term(self, costs: Tensor) -> Tensor | None:
+    def kept_by_token(self, saved: Tensor) -> Tensor:
+        """(batch, seq), from the (branches,) shares of the FLOPs that skipping saves."""
+        return 1 - (~self.scores_and_masks()[1] * saved[:, None, None]).sum(0)
+
+    def price_term(self, saved: Tensor, budget: Tensor, steadiness: float) -> Tensor | None:
         if self.sampled is None:
             return None
         softness, price = self.sampled
         tokens = (self.real & ~self.forced) / self.real.sum().clamp(min=1)
         chances = chance(self.logits, self.threshold[:, None, None], softness)
-        return price.term(self.logits, chances, (costs / costs.sum())[:, None, None] * tokens)
+        surcharges = steadiness and steadiness * overspending(
+            self.kept_by_token(saved), self.real, self.forced, budget
+        )
+        return price.term(self.logits, chances, saved[:, None, None] * tokens, surcharges)

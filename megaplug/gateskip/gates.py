@@ -1,4 +1,4 @@
-"""One scalar gate on every residual branch: h + branch(h) * sigmoid(w . rmsnorm(h) + b).
+"""One scalar gate on every residual branch, whose logit is w . rmsnorm(h) + b.
 
 A token skips a branch when its gate's logit is under a threshold that the whole model shares. The
 threshold comes from earlier batches, so a token's fate depends on nothing but itself and its past.
@@ -8,6 +8,7 @@ The gates reach the model through hooks, and all their parameters live in this o
 own: in bf16 most gates would round to the same value, and the ranking would be lost.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ from megaplug.errors import ConfigError, TrainingError
 from megaplug.gateskip.budgets import nearest_budget
 from megaplug.gateskip.forward_state import ForwardState
 from megaplug.gateskip.hooks import GateHook, GateInputs, VectorGateHook
+from megaplug.gateskip.inference.choices import OnHost
 from megaplug.gateskip.inference.skipping import Skipper, choose_strategy
 from megaplug.gateskip.sampling import (
     READ_TOKENS,
@@ -35,6 +37,7 @@ from megaplug.gateskip.sampling import (
     noise_strength,
     samples,
 )
+from megaplug.gateskip.stand_ins import StandIns
 from megaplug.gateskip.statistics import GateStatistics
 from megaplug.models.positions import real_and_first
 from megaplug.models.structure import cache_in, find_blocks, find_branches, named_arguments
@@ -65,9 +68,12 @@ class Gates(nn.Module):
             "means", self.bias.detach().sigmoid().view(len(flops), -1)[:, 0].clone()
         )
         self.level = config.bias_init  # where sampled training holds the threshold of budget_end
+        costs, share = list(flops.values()), config.stand_in_share
+        self.stand_ins = StandIns(share, width, costs[1::2]) if share else None
+        spent = [0, self.stand_ins.flops if self.stand_ins else 0] * (len(costs) // 2)
         # Not a buffer: `to_empty` would wipe it, and no state dict would bring it back.
-        unit = math.gcd(*flops.values())
-        self._costs = torch.tensor([count // unit for count in flops.values()], device="cpu")
+        savings = [cost - own for cost, own in zip(costs, spent, strict=True)]
+        self._flops = torch.tensor([costs, savings], device="cpu") // math.gcd(*costs, *savings)
 
         self.hook_handles: list[RemovableHandle] = []
         self._this_step: GateStatistics | None = None
@@ -79,25 +85,37 @@ class Gates(nn.Module):
         self.step_scalars: Scalars | None = None  # the `schedule`, where a trainer has given it
         self._bypassed = self._masks_only = False
         self._continued: tuple[Tensor, Tensor] | None = None
+        self._reused: tuple[list[int], list[GateInputs]] = [], []
         self.skipper = Skipper([], [])
 
     @property
     def costs(self) -> Tensor:
         """(branches,) integers in proportion to the branches' skippable FLOPs."""
-        self._costs = self._costs.to(self.threshold.device)
-        return self._costs
+        self._flops = self._flops.to(self.threshold.device)
+        return self._flops[0]
+
+    @property
+    def savings(self) -> Tensor:
+        """The same, less what each branch's stand-in costs."""
+        self._flops = self._flops.to(self.threshold.device)
+        return self._flops[1]
 
     def means_by_branch(self) -> dict[str, float]:
-        return dict(zip(self.names, self.means.tolist(), strict=True))
+        """The mean factor on each branch. One that has a stand-in is never scaled."""
+        means = self.means if self.stand_ins is None else torch.ones_like(self.means)
+        return dict(zip(self.names, means.tolist(), strict=True))
 
-    def forward(self) -> tuple[Tensor, Tensor]:
+    def forward(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """The gates' weights and biases, and then any stand-ins' weights in `dtype`."""
         if self.weight.dtype != torch.float32:
             raise TrainingError(
                 f"The gates were cast to {self.weight.dtype}. Before sharding the model, give them "
                 "a unit of their own with no mixed precision: fully_shard(handle.gates). The "
                 "Trainer's own FSDP cannot do that, so use it in fp32, or use DDP."
             )
-        return self.weight.clone(), self.bias.clone()  # FSDP may free them when this returns
+        copy = isinstance(self, FSDPModule)  # which may free them when this returns
+        stacked = self.stand_ins.weights(dtype, copy) if self.stand_ins else ()
+        return self.weight.clone(), self.bias.clone(), *stacked
 
     def sparsity_loss(self) -> Tensor:
         """The mean squared gate of the latest pass, over branches and real tokens."""
@@ -111,21 +129,23 @@ class Gates(nn.Module):
     def kept_by_token(self) -> Tensor:
         """(batch, seq) shares of skippable FLOPs, in the latest pass. It must have been masking."""
         assert self._pass is not None
-        masks = self._pass.scores_and_masks()[1]
-        return (masks * self.costs[:, None, None]).sum(0) / self.costs.sum()
+        return self._pass.kept_by_token(self.savings / self.costs.sum())
 
     def price_term(self) -> Tensor | None:
         """A zero for the latest pass's loss, whose gradient is the price of the FLOPs kept."""
         if self._pass is None or self._pass.logits is None:
             return None
-        return self._pass.price_term(self.costs)
+        steadiness = self.config.steadiness * (self.config.kind in READ_TOKENS)
+        saved = self.savings / self.costs.sum()
+        return self._pass.price_term(saved, self.scalar("budget"), steadiness)
 
     @torch.no_grad()
-    def set_biases(self, values: Tensor) -> None:
-        """(branches,), on every rank."""
-        if isinstance(self.bias, DTensor):
-            values = distribute_tensor(values, self.bias.device_mesh, self.bias.placements)
-        self.bias.copy_(values)
+    def assign(self, values: Mapping[str, Tensor]) -> None:
+        """Sets parameters by name, from whole tensors. Every rank must call it."""
+        for name, value in values.items():
+            if isinstance(weight := self.get_parameter(name), DTensor):
+                value = distribute_tensor(value.contiguous(), weight.device_mesh, weight.placements)
+            weight.copy_(value)
 
     def set_budget(self, budget: float) -> None:
         """Goes to the calibrated budget that is nearest, within a hundredth."""
@@ -138,16 +158,19 @@ class Gates(nn.Module):
     def restart(self, config: GateSkipConfig) -> None:
         """Keeps what the gates have learned, and goes to the start of another budget schedule."""
         require_kind(self.config.kind, config)
+        if config.stand_in_share != self.config.stand_in_share:
+            config = dataclasses.replace(config, stand_in_share=self.config.stand_in_share)
         self.config, self.budget, self.steps_done = config, config.budget_after(0), 0
         if self.budget >= 1:
             self.threshold.fill_(-math.inf)
 
     def schedule(self) -> dict[str, float]:
-        """The numbers of the coming step: its noise, that noise's salt, and the budget after it."""
+        """The coming step's noise, that noise's salt, its budget, and the budget after it."""
         config, done = self.config, self.steps_done
         return {
             "noise": 1.0 if config.kind == "random" else noise_strength(config, done),
             "salt": done,
+            "budget": config.budget_after(done),
             "next_budget": config.budget_after(done + 1),
         }
 
@@ -192,7 +215,7 @@ class Gates(nn.Module):
         self.threshold.sub_(drift)
 
     def _new_statistics(self) -> GateStatistics:
-        return GateStatistics(self.costs, per_branch=self.threshold.ndim > 0)
+        return GateStatistics(self.costs, self.savings, per_branch=self.threshold.ndim > 0)
 
     @contextmanager
     def measuring(self) -> Iterator[GateStatistics]:
@@ -243,14 +266,18 @@ class Gates(nn.Module):
         if self._bypassed:
             return
         inputs = named_arguments(decoder.forward, args, kwargs)
-        weight, bias = self()
         masking = not self.training or self.config.mask_in_training
         threshold = self.threshold if masking else torch.full_like(self.threshold, -math.inf)
         # A document's first token is the one that later tokens attend to most, so it never skips.
         real, first = self._continued or real_and_first(inputs, cache_in(inputs))
+        dtype = decoder.dtype
+        strategy = choose_strategy(real, dtype) if self._may_skip(decoder, inputs) else None
+        if strategy is OnHost and real.numel() == 1 and self._reuse_inputs(first, dtype):
+            self.skipper.begin(strategy)
+            return
+        weight, bias, *stacked = self(dtype)
         learning = bias.requires_grad and torch.is_grad_enabled()
         current = ForwardState(threshold.expand(len(bias)), real, first, learning)
-        strategy = choose_strategy(real, decoder.dtype) if self._may_skip(decoder, inputs) else None
         if strategy is not None:
             current.forced = first.flatten()
         else:
@@ -265,10 +292,30 @@ class Gates(nn.Module):
                 bias = frozen_without_noise(bias, self.scalar("noise"))
             if self.config.kind not in READ_TOKENS:
                 weight = 0 * weight  # which gives it a gradient of zeros
-        for hook, its_own in zip(self.gate_hooks, current.gate_inputs(weight, bias), strict=True):
+        gate_inputs = current.gate_inputs(weight, bias, *stacked)
+        for hook, its_own in zip(self.gate_hooks, gate_inputs, strict=True):
             hook.gate_inputs = its_own
         if strategy is not None:
             self.skipper.begin(strategy)
+
+    def _reuse_inputs(self, first: Tensor, dtype: torch.dtype) -> bool:
+        """Making the hooks' inputs costs a small model's token a twentieth of its time on a CPU. So
+        they are kept, as views, for as long as the tensors that they show stay where they are."""
+        tensors = [self.threshold, *self.parameters()]
+        is_plain = self.config.kind == "scalar" and not isinstance(self, FSDPModule)
+        if not is_plain or any(tensor.dtype != dtype for tensor in tensors[3:]):
+            return False
+        if (addresses := [tensor.data_ptr() for tensor in tensors]) != self._reused[0]:
+            weights = [self.weight.detach(), self.bias.detach()]
+            weights += self.stand_ins.weights(dtype, copy=False) if self.stand_ins else []
+            with torch.inference_mode(False):  # or only that mode could change it
+                forced = first.new_zeros(1)
+            state = ForwardState(self.threshold.expand(len(self.names)), forced, forced, False)
+            self._reused = addresses, list(state.gate_inputs(*weights))
+        self._reused[1][0].forced.copy_(first[0])
+        for hook, its_own in zip(self.gate_hooks, self._reused[1], strict=True):
+            hook.gate_inputs = its_own
+        return True
 
     def _may_skip(self, decoder: Any, inputs: dict[str, Any]) -> bool:
         """Gradients, counts, traces and the outputs of inner layers all need every token."""
@@ -304,7 +351,10 @@ class Gates(nn.Module):
         for gate_hook, its_own in zip(self.gate_hooks, gate_inputs, strict=True):
             gate_hook.gate_inputs, gate_hook.strategy = its_own, None
 
-    def _end_skipping(self, *_: Any) -> None:
+    def _end_pass(self, _: Any, args: Any, output: Any) -> None:
+        """Also after a pass that has failed, whose activations nothing else would free."""
+        for gate_hook in self.gate_hooks if output is None else ():
+            gate_hook.input = None
         if not self._continued:
             self.skipper.end()
 
@@ -315,17 +365,20 @@ class Gates(nn.Module):
             gate_hook.forget()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follows `model.to(...)` to another device, but not to another dtype."""
+        """Follows `model.to(...)` to another device, but only the stand-ins follow its dtype."""
 
         def keeping_dtype(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
             return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
-        super()._apply(keeping_dtype, recurse)
+        self._reused = [], []
+        super()._apply(keeping_dtype, recurse=False)
+        if recurse and self.stand_ins is not None:
+            self.stand_ins._apply(fn)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_pass": None}  # a live graph cannot be copied
+        return {**super().__getstate__(), "_pass": None, "_reused": ([], [])}  # neither copies
 
 
 def require_kind(kind: str, config: GateSkipConfig) -> None:
@@ -361,11 +414,12 @@ def install_gates(model: CausalLM, config: GateSkipConfig) -> Gates:
     gates.hook_handles += [
         decoder.register_forward_pre_hook(gates._open_pass, with_kwargs=True),
         decoder.register_forward_hook(gates._close_pass),
-        decoder.register_forward_hook(gates._end_skipping, always_call=True),
+        decoder.register_forward_hook(gates._end_pass, always_call=True),
     ]
     for gate_hook, branch in zip(gates.gate_hooks, branches, strict=True):
+        gate_hook.holds_input = bool(gates.stand_ins) and branch.last is not branch.body
         gates.hook_handles += [
-            branch.norm.register_forward_pre_hook(gate_hook.read_residual),
+            branch.norm.register_forward_hook(gate_hook.read_residual),
             branch.last.register_forward_hook(gate_hook.scale_output),
         ]
     return gates

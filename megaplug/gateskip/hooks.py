@@ -1,9 +1,11 @@
 """Applies one gate to its branch, through two hooks that leave the model's own code unchanged.
 
-The hook before the branch's norm reads the residual and computes each token's logit. The hook after
-the branch multiplies its output by the gate, or by zero for a token under the threshold.
+The hook on the branch's norm reads the residual and computes each token's logit. The hook after the
+branch gives a token under the threshold the stand-in's output. Gates without stand-ins multiply the
+branch's output instead: by the gate, or by zero.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 
 from megaplug.gateskip.inference.choices import Choice, OnDevice
 from megaplug.gateskip.sampling import chance, mask_term
+from megaplug.gateskip.stand_ins import StandIn, output_of
 from megaplug.kernels.kept_rows import NORM_EPS
 
 
@@ -21,6 +24,7 @@ class GateInputs(NamedTuple):
     bias: Tensor
     threshold: Tensor
     forced: Tensor  # the tokens that may not skip
+    stand_in: StandIn | None = None
     noise: Tensor | None = None  # joins the logit in choosing, but not in scaling
     sampled: tuple[Tensor, Tensor] | None = None  # the softness, and the probe
 
@@ -33,16 +37,25 @@ class GateHook:
         # The inputs outlive the pass: activation checkpointing runs the hooks again.
         self.gate_inputs: GateInputs | None = None
         self.logit: Any = None
+        # A branch that ends in a norm does not show its input there, so a stand-in's is held.
+        self.holds_input = False
+        self.input: Tensor | None = None
         # In a pass that really skips: how to choose the tokens, and those chosen.
         self.strategy: type[Choice] | None = None
         self.choice: Any = None
+        self.patch: Callable[[], None] | None = None  # on the host, to call before a token skips
         self.mlp_returns: int | None = None  # how many values besides its output, once it has run
 
-    def read_residual(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+    def read_residual(self, _: nn.Module, args: tuple[Tensor, ...], branch_input: Tensor) -> None:
         if self.gate_inputs is None:
             return
+        stand_in = self.gate_inputs.stand_in
+        if self.holds_input:
+            self.input = branch_input
         if self.strategy is not None:
-            self.choice = self.strategy(args[0], *self.gate_inputs[:4])
+            self.choice = self.strategy(args[0], self.gate_inputs[:4], stand_in)
+            if self.choice.skips_on_host and self.patch is not None:
+                self.patch()
             return
         with torch.autocast(args[0].device.type, enabled=False):
             residual = args[0].detach().float()
@@ -53,15 +66,22 @@ class GateHook:
         if self.gate_inputs is None:
             return output
         update = output[0] if isinstance(output, tuple) else output
+        stand_in, x = self.gate_inputs.stand_in, None
+        if self.holds_input:
+            x, self.input = self.input, None
+        elif stand_in is not None and stand_in.mlp is not None:
+            x = args[0]
         if self.strategy is not None:
-            update = self.choice.scaled(update)
+            update = self.choice.finished(update, x)
+        elif self.logit is not None and stand_in is not None:
+            update = self._chosen(self.gate_inputs, update, output_of(stand_in, x))
         elif self.logit is not None:
             scales = self._scales(self.gate_inputs).to(update.dtype)
             update = update * scales.view(*update.shape[:-1], -1)
         return (update, *output[1:]) if isinstance(output, tuple) else update
 
     def forget(self) -> None:
-        self.gate_inputs = self.logit = self.strategy = self.choice = None
+        self.gate_inputs = self.logit = self.input = self.strategy = self.choice = self.patch = None
 
     def kept_tokens(self) -> Any:
         """Tells the attention kernel what it may leave out: see `backends.KEPT_TOKENS`."""
@@ -73,18 +93,30 @@ class GateHook:
         self.logit = normed @ inputs.weight + inputs.bias
 
     def _scales(self, inputs: GateInputs) -> Tensor:
-        gate: Tensor = self.logit.sigmoid()
+        mask, learning = self._mask(inputs)
+        scales: Tensor = self.logit.detach().sigmoid() * mask + learning
+        return scales
+
+    def _chosen(self, inputs: GateInputs, update: Tensor, other: Tensor) -> Tensor:
+        mask, learning = (part.view(*update.shape[:-1], 1) for part in self._mask(inputs))
+        chosen = torch.where(mask, update, other := other.to(update.dtype))
+        if not learning.requires_grad:
+            return chosen
+        return chosen + learning.to(update.dtype) * (update - other).detach()
+
+    def _mask(self, inputs: GateInputs) -> tuple[Tensor, Tensor]:
+        """The kept tokens, and zeros to add to that mask, which hand the logits their gradient."""
         score = self.logit if inputs.noise is None else self.logit + inputs.noise
         mask = kept(score, inputs.threshold, inputs.forced)
-        if inputs.sampled is None:
-            # Straight-through: a skipped token's scale is 0, but its gate still gets the gradient.
-            return gate - gate.detach() * ~mask
+        if inputs.sampled is None:  # straight-through
+            gate = self.logit.sigmoid()
+            return mask, gate - gate.detach()
         softness, probe = inputs.sampled
         term = mask_term(self.logit, mask, chance(self.logit, inputs.threshold, softness), probe)
-        return gate.detach() * mask + term * ~inputs.forced
+        return mask, term * ~inputs.forced
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(type(self)())  # a live graph cannot be copied
+        return vars(type(self)()) | {"holds_input": self.holds_input}  # no live graph is copied
 
 
 class VectorGateHook(GateHook):

@@ -7,6 +7,10 @@ quadratic in the mask. This is the ZGR estimator (Shekhovtsov, 2023).
 
 Every token would rather keep its branch, so each also pays a price for its FLOPs. The price is set
 so that the two forces cancel over the whole model, and only the ranking is learned.
+
+Left at that, easy text would skip far more than hard text. So a document that keeps more than the
+budget pays a higher price, and one that keeps less a lower. The gates then learn to rank the tokens
+within a document, and the budget holds on other text with no state at inference.
 """
 
 from typing import Any
@@ -22,6 +26,7 @@ from megaplug.models.structure import cache_in
 READ_TOKENS = ("scalar", "vector")  # the kinds of gate that look at the token
 LAST_NOISE, LEAST_SOFTNESS = 0.05, 0.25
 PRICE_MEMORY = 0.7
+STEADY_LENGTH = 512  # a shorter document's share is noisier, and is held to the budget less
 _WORD, _DRAWS = 2**32 - 1, 2**20
 
 
@@ -38,11 +43,11 @@ def frozen_without_noise(bias: Tensor, noise: Tensor) -> Tensor:
 
 
 def noise_strength(config: GateSkipConfig, steps_done: int) -> float:
-    """The noise is 1 while the budget falls, and then fades, so training ends on the real masks."""
+    """The noise fades once the budget has stopped moving, so training ends on the real masks."""
     past = steps_done - max(0, config.budget_warmup_steps)
     if past >= config.noise_steps:
         return 0.0
-    return 1.0 if past <= 0 else 1 - (1 - LAST_NOISE) * past / config.noise_steps
+    return config.noise * (1.0 if past <= 0 else 1 - (1 - LAST_NOISE) * past / config.noise_steps)
 
 
 def logistic_noise(inputs: dict[str, Any], branches: int, salt: Tensor | int) -> Tensor:
@@ -73,6 +78,18 @@ def mask_term(logits: Tensor, mask: Tensor, chances: Tensor, probe: Tensor) -> T
     return (mask.float() - chances).abs() / 2 * (logits - logits.detach() + probe)
 
 
+def overspending(shares: Tensor, real: Tensor, first: Tensor, budget: Tensor) -> Tensor:
+    """(batch, seq), from the tokens' shares kept: how far each one's document is over the
+    budget."""
+    documents, counted = (first.cumsum(1) - 1).clamp(min=0), real.to(shares.dtype)
+    # Sums of whole numbers, which do not depend on the order in which a GPU adds them.
+    terms = torch.stack([((shares - budget) * _DRAWS).round() * counted, counted]).long()
+    places = documents.expand_as(terms)
+    excess, length = torch.zeros_like(terms).scatter_add_(2, places, terms).gather(2, places)
+    mean: Tensor = excess / length.clamp(min=STEADY_LENGTH)
+    return mean / _DRAWS
+
+
 class Price:
     """The price of a FLOP, at which the two forces on the logits cancel.
 
@@ -84,11 +101,14 @@ class Price:
         self.probes = torch.zeros(2, device=device, dtype=torch.float32, requires_grad=True)
         self.forces = torch.zeros_like(self.probes)
 
-    def term(self, logits: Tensor, chances: Tensor, weights: Tensor) -> Tensor:
-        """A zero to add to the loss. `weights` are the logits' shares of the FLOPs."""
+    def term(
+        self, logits: Tensor, chances: Tensor, weights: Tensor, surcharges: Tensor | float = 0.0
+    ) -> Tensor:
+        """A zero to add to the loss. `weights` are the logits' shares of the FLOPs, and each token
+        pays the price times 1 plus its surcharge."""
         worth, mass = self.forces
         price = (-worth / mass.clamp(min=1e-12)).clamp(min=0)
-        charges = price * (logits - logits.detach()) + self.probes[1]
+        charges = price * (1 + surcharges) * (logits - logits.detach()) + self.probes[1]
         total: Tensor = (weights * chances * (1 - chances) * charges).sum()
         return total
 

@@ -10,6 +10,7 @@ from megaplug.base.callback import Metrics
 from megaplug.base.causal_lm import CausalLM
 from megaplug.base.metrics import DeviceMetrics
 from megaplug.config import GateSkipConfig, OptimConfig
+from megaplug.errors import ConfigError
 from megaplug.gateskip.gates import Gates, gates_of, install_gates
 from megaplug.models.technique import ForwardResult, LossTerm, Scalars, Technique
 
@@ -27,6 +28,8 @@ class GateSkip(Technique):
         self._model, self._config = model, config
         self._gates = gates_of(model)
         self.is_new, self.is_learning = self._gates is None, config is not None
+        if config is not None and config.stand_in_share and self.is_new:
+            _check_stand_ins(config)
         if config is not None:
             self.changes_loss = True
             self.needs_end_step = config.mask_in_training or config.shortfall(0) is not None
@@ -37,19 +40,24 @@ class GateSkip(Technique):
         return self._gates
 
     def install(self) -> None:
-        if self._config is not None:
-            # Gates that came with the model may have been frozen with the rest of it.
-            self._gates = install_gates(self._model, self._config).requires_grad_(True)
+        if self._config is None:
+            return
+        for name, weight in self._model.named_parameters() if self._config.freeze_model else ():
+            weight.requires_grad_(weight.requires_grad and "lora_" in name)
+        # Gates that came with the model may have been frozen with it, and their stand-ins rounded.
+        self._gates = install_gates(self._model, self._config).requires_grad_(True).float()
 
     def fsdp_units(self) -> list[nn.Module]:
         return [self.gates]
 
     def parameter_groups(self, optim: OptimConfig) -> list[dict[str, Any]]:
-        rates = optim.gate_lr, optim.gate_lr * optim.gate_bias_lr_factor
-        return [
-            {"params": [parameter], "lr": lr, "weight_decay": 0.0}
-            for parameter, lr in zip((self.gates.weight, self.gates.bias), rates, strict=True)
+        gates = self.gates
+        groups = [
+            ([gates.weight], optim.gate_lr),
+            ([gates.bias], optim.gate_lr * optim.gate_bias_lr_factor),
+            (list(gates.stand_ins.parameters()) if gates.stand_ins else [], optim.stand_in_lr),
         ]
+        return [{"params": some, "lr": lr, "weight_decay": 0.0} for some, lr in groups]
 
     def set_steps_done(self, steps: int) -> None:
         self.gates.steps_done = steps
@@ -96,3 +104,16 @@ class GateSkip(Technique):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.gates.resume(state)
+
+
+def _check_stand_ins(config: GateSkipConfig) -> None:
+    if config.kind == "vector" or not config.mask_in_training:
+        raise ConfigError(
+            f"gateskip.stand_in_share cannot be {config.stand_in_share}: stand-ins need "
+            "gateskip.mask_in_training=true, and gates of another kind than vector. Allowed: 0."
+        )
+    if (lowest := min(config.budget_start, config.budget_end)) <= config.stand_in_share:
+        raise ConfigError(
+            f"gateskip.stand_in_share cannot be {config.stand_in_share}: the stand-ins alone may "
+            f"then spend a budget of {lowest}. Allowed: less than the budget."
+        )

@@ -61,7 +61,7 @@ def prepare_model(
     # Before LoRA, so that a teacher which is a copy of the model has no adapters.
     handle = attach(
         model,
-        gateskip=_at_present_budget(job.gateskip, model),
+        gateskip=_at_present_budget(job.gateskip, model, job.model.from_scratch),
         distill=context.distill,
         teacher=teacher.model if teacher else None,
         chunk_loss=context.chunk_loss,
@@ -102,11 +102,14 @@ def open_model(
     return MetaModel(load_model(arguments, tokenizer, dtype, attention), None)
 
 
-def _at_present_budget(config: GateSkipConfig, model: CausalLM) -> GateSkipConfig:
+def _at_present_budget(config: GateSkipConfig, model: CausalLM, is_new: bool) -> GateSkipConfig:
     """Gates that came with the model keep their budget until it has been scored as it is."""
     gates = gates_of(model)
     budget = gates.budget if gates else config.budget_start
-    return dataclasses.replace(config, budget_start=budget, budget_warmup_steps=1)
+    frozen = config.freeze_model and not is_new
+    return dataclasses.replace(
+        config, budget_start=budget, budget_warmup_steps=1, freeze_model=frozen
+    )
 
 
 def _parameters_of_techniques(

@@ -11,7 +11,6 @@ import torch
 from megaplug.data.sequences import TokenSequence, count_targets
 from megaplug.errors import ExportError
 from megaplug.export import runtime
-from megaplug.export.folding import take_gates_off
 from megaplug.export.llama_check import FAILED, UNCHECKED, CheckResult
 from megaplug.export.pruning import remove_layers
 from megaplug.jobs import serving
@@ -56,7 +55,7 @@ def _what_is_scored(
     context: JobContext, made: Recovered, held_out: Sequence[TokenSequence], device: torch.device
 ) -> dict[str, float]:
     """Without a training run's scores, a file of few bits needs the unrounded model's beside it."""
-    form = made.starts.untrained.changed(removed_layers=())
+    form = made.starts.untrained.changed(removed_layers=(), narrowing=None)
     general = general_text(context, held_out, form.config.vocab_size)
     texts = [held_out, general] if general else [held_out]
     keys = ("eval/tokens", "eval/general_tokens")
@@ -86,7 +85,7 @@ def _export_folder(
             reporter.record({"export/perplexity_unrecovered": math.exp(loss)})
     form = recipe.form
     model = load_model(form.arguments, context.tokenizer, torch.float32, "eager")
-    take_gates_off(model, form.constants)
+    form.apply_to(model)
     if form.removed_layers:
         remove_layers(model, form.removed_layers)
     reporter.record({"export/folded": recipe.folded})

@@ -1,12 +1,11 @@
 """Works out what a job's export will be, and tells the user, before any weights load."""
 
 import logging
-from typing import Any
 
 from megaplug.base.causal_lm import CausalLM
 from megaplug.config import ExportConfig
 from megaplug.errors import ConfigError, ExportError
-from megaplug.export import pruning
+from megaplug.export import narrowing, pruning
 from megaplug.export.gguf import architectures
 from megaplug.export.gguf.vocabulary import Vocabulary
 from megaplug.jobs.context import JobContext
@@ -16,6 +15,7 @@ from megaplug.models.experts.routers import (
     has_added_biases,
 )
 from megaplug.models.io.weight_files import WeightFiles
+from megaplug.models.structure import find_branches
 
 log = logging.getLogger(__name__)
 
@@ -54,14 +54,23 @@ def export_unsupported_reason(context: JobContext, meta_model: CausalLM) -> str 
     return None
 
 
-def check_pruning(options: ExportConfig, config: Any, budget: float | None) -> None:
+def check_pruning(options: ExportConfig, model: CausalLM, budget: float | None) -> None:
     """`budget` is that of the model to be exported, or None if it has no gates."""
     if options.gates != "prune":
         return
-    if reason := "the model has no gates" if budget is None else pruning.unsupported_reason(config):
+    config = model.config
+    find_branches(model)
+    if options.prune_layers and options.prune_share:
+        raise ConfigError("export.prune_layers and export.prune_share cannot both be set.")
+    if reason := pruning.unsupported_reason(config):
         raise ConfigError(f"export.gates cannot be 'prune': {reason}. Allowed: auto, fold, drop.")
+    if not options.prune_layers and not pruning.share_to_remove(options, budget):
+        raise ConfigError("export.gates=prune needs export.prune_share: this model skips nothing.")
+    if narrowing.applies(options, config):
+        narrowing.check_share(model, pruning.share_to_remove(options, budget))
+        return
     layers = config.num_hidden_layers
-    if not 0 < (count := pruning.layers_to_remove(options, config, budget or 1)) < layers:
+    if not 0 < (count := pruning.layers_to_remove(options, config, budget)) < layers:
         raise ConfigError(
             f"export.gates=prune would remove {count} of {layers} layers. "
             f"Set export.prune_layers, from 1 to {layers - 1}."

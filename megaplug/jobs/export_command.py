@@ -78,7 +78,7 @@ def _check(context: JobContext, meta_model: CausalLM) -> None:
         log.info("The model has gates, saved at budget %.3g.", budget := saved.config.budget_end)
     if reason := export_unsupported_reason(context, meta_model):
         raise ExportError(f"{job.model.model_name_or_path} has no GGUF form: {reason}.")
-    check_pruning(job.export, meta_model.config, budget)
+    check_pruning(job.export, meta_model, budget)
     if job.export.steps:
         check_seq_len(job.data.seq_len, meta_model)
 

@@ -18,6 +18,8 @@ from megaplug.gateskip.technique import BUDGET, GateSkip
 
 log = logging.getLogger(__name__)
 
+PRIMING_LENGTH = 512
+
 
 def check_budgets(
     config: GateSkipConfig, steps: int, asked: Mapping[str, Sequence[float]]
@@ -66,7 +68,7 @@ def start_schedule(
     technique.gates.restart(config)
     if data is not None and config.priming_tokens and technique.is_new:
         log.info("Measuring how much each branch matters.")
-        handle.prime(sample_batch(data, config.priming_tokens, handle.model.device))
+        handle.prime(sample_batch(data, config.priming_tokens, handle.model.device, PRIMING_LENGTH))
     if data is not None and technique.gates.budget < 1:
         batches = _calibration_batches(handle, config, data, micro_batch_size)
         calibrate(handle.model, technique.gates, batches, others=False)

@@ -136,7 +136,7 @@ def _dry_run(context: JobContext, meta_model: CausalLM) -> None:
     asked = job.asked_budgets() if job.eval.enabled else {}
     last_budget = gates.check_budgets(job.gateskip, job.train.steps, asked)
     if job.export.enabled:
-        check_pruning(job.export, meta_model.config, last_budget)
+        check_pruning(job.export, meta_model, last_budget)
         check_recovery_teacher(job.export, context.distill)
     gates.check_saved_gates(job.gateskip, job.model)
     find_blocks(meta_model)

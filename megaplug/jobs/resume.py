@@ -26,6 +26,7 @@ _HOW_IT_RUNS = (
     *("model.chunkloss_plan.*", "report.*", "sweep.*", "callbacks.*", "data.*_field", "data.chat"),
 )
 _AFTER_TRAINING = ("eval.*", "generate.*", "export.*", "gateskip.settle_steps")
+_OUTSIDE_STEPS = ("gateskip.priming_tokens", "gateskip.calibration_rows")
 _SAVING = ("train.save_dtype",)  # free until model/ is there
 # These are compared by the tokens that they give, so files may move.
 _TEXT = ("data.train*", "data.eval*", "data.held_out_share")
@@ -176,7 +177,7 @@ def _named(job: JobConfig) -> tuple[Checkpoint, list[str]]:
 
 
 def _require_same(checkpoint: Checkpoint, job: JobConfig) -> None:
-    free = (*_HOW_IT_RUNS, *_SAVING, *_AFTER_TRAINING, *_TEXT, "gateskip.calibration_rows")
+    free = (*_HOW_IT_RUNS, *_SAVING, *_AFTER_TRAINING, *_TEXT, *_OUTSIDE_STEPS)
     if keys := _differences(checkpoint.manifest, job, (*free, *job.checkpoint.may_change)):
         raise ConfigError(
             f"{checkpoint.path} cannot be resumed with another config: {keys}. Set them back, use "

@@ -25,7 +25,7 @@ from megaplug.training.failures import explain_failures
 log = logging.getLogger(__name__)
 
 _IN_CHECKPOINTS = "data.generated_rows"
-TEMPERATURE = 0.9
+TEMPERATURE = 1.0  # the model's own distribution, rare words included
 MAX_BATCH_SIZE, WORTH_COMPILING_SEQUENCES = 2048, 8192
 GPU_CACHE_SHARE, CPU_CACHE_BYTES = 0.35, 2**30
 
@@ -51,17 +51,19 @@ def generate_sequences(
 ) -> tuple[list[TokenSequence], dict[str, float]]:
     """Returns full-length sequences, and their metrics. Every rank must call it.
 
-    Each opens with one token drawn from `sequences`. It then goes where the model takes it, past
-    the ends of texts, so together they are like the text that the model was trained on.
+    Half open with one token drawn from `sequences`, and half with any of the vocabulary, which
+    leads to code, sums and other languages too. Each then goes where the model takes it, past the
+    ends of texts, so together they are like the text that the model was trained on.
     """
     job, began = context.job, time.perf_counter()
     if not (count := context.synthetic_sequences):
         return [], {}
     log.info("Generating %s sequences of %d tokens to train on.", f"{count:,}", job.data.seq_len)
     random = np.random.default_rng(job.train.seed)
+    known_tokens = len(context.tokenizer)
     openings = [
-        [int(random.choice(ids_of(sequences[at])))]
-        for at in random.integers(len(sequences), size=count)
+        [int(random.integers(known_tokens) if row % 2 else random.choice(ids_of(sequences[at])))]
+        for row, at in enumerate(random.integers(len(sequences), size=count))
     ]
     model: Any = context.load_model(context.dtype).to(device)
     compile = count >= WORTH_COMPILING_SEQUENCES and should_compile(
@@ -69,7 +71,6 @@ def generate_sequences(
     )
     config = GenerateConfig([], job.data.seq_len - 1, TEMPERATURE, min_p=0, compile=compile)
 
-    known_tokens = len(context.tokenizer)
     tokens = np.zeros((count, job.data.seq_len), np.int32)
     size = generating_batch_size(model, job.data.seq_len) if distributed.rank() == 0 else 0
     size = int(distributed.all_reduce_sum(torch.tensor(size)))  # the ranks' GPUs may differ

@@ -1,8 +1,11 @@
 """Computes a gate's scale for each token, and linear layers that multiply only the kept tokens.
 
 Each token is a row, and a scale of 0 skips it. The kernels read the scales on the device, so a CUDA
-graph can hold them.
+graph can hold them. An MLP may come with a narrow one, which then takes the skipped rows.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,24 +16,42 @@ from megaplug.kernels import operators
 from megaplug.kernels.support import has_kernels
 
 NORM_EPS = 1e-6
+FEW_ROWS = 64  # so many are one tile, and need no list
+
+
+class NarrowMlp(NamedTuple):
+    """`silu(x @ gate.T) * (x @ up.T) @ down.T`"""
+
+    gate: Tensor  # (width, hidden)
+    up: Tensor
+    down: Tensor  # (hidden, width)
 
 
 def gate_scales(
-    residual: Tensor, weight: Tensor, bias: Tensor, threshold: Tensor, forced: Tensor
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    threshold: Tensor,
+    forced: Tensor,
+    scaled: bool = True,
 ) -> Tensor:
-    """(n, hidden), the gate's fp32 (hidden,) and (), and (n,) rows that may not skip -> (n,)."""
+    """(n, hidden), the gate's fp32 (hidden,) and (), and (n,) rows that may not skip -> (n,).
+
+    A kept row's scale is its gate if `scaled`, and otherwise 1.
+    """
     if not torch.compiler.is_compiling() and has_kernels(residual):
         from megaplug.kernels import kept_rows_triton
 
-        return kept_rows_triton.launch_gate(residual, weight, bias, threshold, forced)
+        return kept_rows_triton.launch_gate(residual, weight, bias, threshold, forced, scaled)
     wide = residual.float()  # as sums, which the compiler fuses with those of the branch's norm
     logits = (wide * weight).sum(-1) * (wide.square().mean(-1) + NORM_EPS).rsqrt() + bias
-    return torch.where((logits >= threshold) | forced, logits.sigmoid(), 0).to(residual.dtype)
+    kept = (logits >= threshold) | forced
+    return (torch.where(kept, logits.sigmoid(), 0) if scaled else kept).to(residual.dtype)
 
 
 def list_rows(scales: Tensor) -> Tensor:
     """(n,) -> (2n + 1,) int32, in three parts: the kept rows, and the others from last to first;
-    how many are kept; and each kept row's place in that list, with 0 for the others."""
+    how many are kept; and each row's place in that list."""
     listed: Tensor = torch.ops.megaplug.list_rows(scales)
     return listed
 
@@ -45,11 +66,25 @@ def kept_linear(
 ) -> Tensor:
     """`x @ weight.T + bias` in the kept rows, and zeros in the others.
 
-    A single row needs no `listed`, and without `scales` it is kept. With a `gate` like `weight`,
-    the result is multiplied by `silu(x @ gate.T)`, as in the first half of Llama's MLP.
+    `FEW_ROWS` need no `listed`, and a single row without `scales` is kept. With a `gate` like
+    `weight`, the result is multiplied by `silu(x @ gate.T)`, as in the first half of Llama's MLP.
     """
     rows = x.reshape(-1, x.shape[-1])
     out: Tensor = torch.ops.megaplug.kept_linear(rows, weight, bias, scales, listed, gate)
+    return out.view(*x.shape[:-1], -1)
+
+
+def kept_swiglu(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    narrow: NarrowMlp | None,
+    scales: Tensor,
+    listed: Tensor | None,
+) -> Tensor:
+    """Llama's MLP, from its gate, up and down `weights`, in the kept rows. The others get the
+    `narrow` one's output, or zeros."""
+    rows, matrices = x.reshape(-1, x.shape[-1]), [*weights, *(narrow or ())]
+    out: Tensor = torch.ops.megaplug.kept_swiglu(rows, matrices, scales, listed)
     return out.view(*x.shape[:-1], -1)
 
 
@@ -70,10 +105,12 @@ def counting_linears(
     return count, outs
 
 
-def gathered_swiglu(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, listed: Tensor) -> Tensor:
-    """Llama's MLP in the kept rows. The others are finite, and mean nothing. The host waits."""
+def gathered_swiglu(
+    x: Tensor, weights: Sequence[Tensor], narrow: NarrowMlp | None, listed: Tensor
+) -> Tensor:
+    """`kept_swiglu` by cuBLAS, for which the host waits to learn how many rows are kept."""
     rows = x.reshape(-1, x.shape[-1])
-    out: Tensor = torch.ops.megaplug.listed_swiglu(rows, gate, up, down, listed)
+    out: Tensor = torch.ops.megaplug.listed_swiglu(rows, [*weights, *(narrow or ())], listed)
     return out.index_select(0, listed[len(rows) + 1 :]).view(*x.shape[:-1], -1)
 
 
@@ -93,19 +130,37 @@ def _counting_linears(
     return [copied.read(), *outs]
 
 
-def _listed_swiglu(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, listed: Tensor) -> Tensor:
+def _listed_swiglu(x: Tensor, weights: list[Tensor], listed: Tensor) -> Tensor:
     copied = AsyncCopy(listed[len(x)])
-    x, out = x.index_select(0, listed[: len(x)]), x.new_empty(len(x), len(down))
-    count = max(1, int(copied.read()))  # it arrives while the device gathers
-    gates, inner = F.linear(x[:count], gate), F.linear(x[:count], up)
+    x, out = x.index_select(0, listed[: len(x)]), x.new_empty(len(x), len(weights[2]))
+    count = int(copied.read())  # it arrives while the device gathers
+    _swiglu_into(out[:count], x[:count], weights[:3])
+    _swiglu_into(out[count:], x[count:], weights[3:])
+    return out
+
+
+def _swiglu_into(out: Tensor, x: Tensor, weights: Sequence[Tensor]) -> None:
+    if not weights or not len(x):
+        out.zero_()
+        return
+    gate, up, down = weights
+    gates, inner = F.linear(x, gate), F.linear(x, up)
     if has_kernels(x):
         from megaplug.kernels import kept_rows_triton
 
         kept_rows_triton.launch_gating(inner, gates)
     else:
         inner *= F.silu(gates)
-    torch.mm(inner, down.T, out=out[:count])
-    return out
+    torch.mm(inner, down.T, out=out)
+
+
+def _kept_swiglu(x: Tensor, weights: list[Tensor], scales: Tensor, listed: Tensor | None) -> Tensor:
+    if has_kernels(x):
+        from megaplug.kernels import kept_rows_triton
+
+        return kept_rows_triton.launch_swiglu(x, weights, scales, listed)
+    listed = _list_rows(scales)
+    return _listed_swiglu(x, weights, listed)[listed[len(x) + 1 :]]
 
 
 def _list_rows(scales: Tensor) -> Tensor:
@@ -114,8 +169,8 @@ def _list_rows(scales: Tensor) -> Tensor:
 
         return kept_rows_triton.launch_listing(scales)
     kept, skipped = scales.nonzero()[:, 0], (scales == 0).nonzero()[:, 0]
-    slots = ((scales != 0).cumsum(0) - 1) * (scales != 0)
-    return torch.cat([kept, skipped.flip(0), kept.new_tensor([len(kept)]), slots]).int()
+    order = torch.cat([kept, skipped.flip(0)])
+    return torch.cat([order, kept.new_tensor([len(kept)]), order.argsort()]).int()
 
 
 def _kept_linear(
@@ -164,8 +219,13 @@ operators.define(
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 operators.define(
-    "listed_swiglu(Tensor x, Tensor gate, Tensor up, Tensor down, Tensor listed) -> Tensor",
+    "kept_swiglu(Tensor x, Tensor[] weights, Tensor scales, Tensor? listed) -> Tensor",
+    _kept_swiglu,
+    lambda x, weights, *_: x.new_empty(x.shape[0], weights[2].shape[0]),
+)
+operators.define(
+    "listed_swiglu(Tensor x, Tensor[] weights, Tensor listed) -> Tensor",
     _listed_swiglu,
-    lambda x, gate, up, down, _: x.new_empty(x.shape[0], down.shape[0]),
+    lambda x, weights, _: x.new_empty(x.shape[0], weights[2].shape[0]),
     tags=(torch.Tag.cudagraph_unsafe,),
 )

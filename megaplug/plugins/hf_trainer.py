@@ -1,13 +1,15 @@
 """GateSkip, the chunked loss and the throttler in transformers' `Trainer`."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 
 from megaplug.attachment.attach import attach, has_default_warmup
@@ -16,8 +18,10 @@ from megaplug.config import OptimConfig
 from megaplug.config.checking import section
 from megaplug.config.gateskip import WARMUP_SHARE, GateSkipConfig
 from megaplug.errors import CheckpointError, ConfigError, refuse_newer_format
+from megaplug.gateskip.gates import Gates, gates_of
+from megaplug.models.gated.modeling_gated import GATE_WEIGHTS
 from megaplug.models.io.gate_record import CALLBACK_KEY
-from megaplug.models.lora import has_adapters
+from megaplug.models.lora import base_of, has_adapters
 
 STATE_VERSION = 1
 
@@ -39,6 +43,8 @@ class TrainerCallback(transformers.TrainerCallback):
             config = section("gateskip", GateSkipConfig, given)
             techniques["gateskip"] = dataclasses.replace(config, budget_warmup_steps=1)
         self.handle = attach(model, **techniques)
+        if self.handle.gates and self.handle.gates.stand_ins and hasattr(model, "peft_config"):
+            vars(model)["load_adapter"] = functools.partial(_load_adapter_and_gates, model)
         self._gate_lr = gate_lr
         self._gate_factor = 1.0
         self._before_step: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -135,7 +141,7 @@ class TrainerCallback(transformers.TrainerCallback):
         saved = {"format_version": STATE_VERSION, "handle": self.handle.state_dict()}
         if (gates := self.handle.gates) is not None:
             saved["warmup_steps"] = gates.config.budget_warmup_steps
-            if has_adapters(self.handle.model):
+            if has_adapters(self.handle.model) and gates.stand_ins is None:  # those are too large
                 saved["gates"] = {name: part.tolist() for name, part in gates.state_dict().items()}
         state.stateful_callbacks[CALLBACK_KEY] = saved
 
@@ -156,3 +162,11 @@ class TrainerCallback(transformers.TrainerCallback):
         self.handle.load_state_dict(saved["handle"])
         if gates is not None and "gates" in saved:
             gates.load_state_dict({name: torch.tensor(v) for name, v in saved["gates"].items()})
+
+
+def _load_adapter_and_gates(model: Any, folder: str, *args: Any, **options: Any) -> Any:
+    """The Trainer restores a model with adapters by `load_adapter` alone."""
+    loaded = type(model).load_adapter(model, folder, *args, **options)
+    if (file := Path(folder, GATE_WEIGHTS)).exists():
+        cast(Gates, gates_of(base_of(model))).load_state_dict(load_file(file))
+    return loaded

@@ -100,6 +100,8 @@ def _scores(summary: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
     exported = f"exported as a GGUF in {dtype}" if dtype else "exported"
     if summary.get("export/pruned_layers"):
         exported += f", without {len(summary['export/pruned_layers'])} of its layers"
+    elif summary.get("export/pruned_share"):
+        exported += f", without {summary['export/pruned_share']:.0%} of its blocks' weights"
     elif summary.get("export/folded"):
         exported += ", with its gates folded in"
     elif "gateskip/budget" in summary:

@@ -97,11 +97,12 @@ torch.testing.assert_close(logits, recorded["logits"], atol=1e-4, rtol=1e-4)
 """
 
 
+@pytest.mark.parametrize("name", ["model-4", "model-5"])
 def test_without_megaplug_a_released_folder_needs_trust_and_then_has_its_gates(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, name
 ):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
-    paths = FORMATS / "model-4", FORMATS / "model-4-outputs.safetensors", tmp_path / "again"
+    paths = FORMATS / name, FORMATS / f"{name}-outputs.safetensors", tmp_path / "again"
     command = [sys.executable, "-c", WITHOUT_MEGAPLUG, *paths]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("refused True")) == (0, 2), done.stderr

@@ -80,7 +80,7 @@ def test_a_loaded_model_trains_on_at_its_saved_budget(tmp_path):
     "name",
     [
         *("model-1", "model-1-k2", "model-2", "model-3-vector", "model-3-random", "model-4"),
-        *("trainer-1", "trainer-1-lora"),
+        *("model-5", "trainer-1", "trainer-1-lora"),
     ],
 )
 def test_each_released_format_gives_its_recorded_logits(name):
@@ -130,8 +130,8 @@ def test_a_damaged_folder_is_refused(tmp_path, tokenizer, name, harm):
 
 def test_a_newer_format_is_refused(tmp_path, tokenizer):
     save_gated(tmp_path / "model", tokenizer)
-    (tmp_path / "model/megaplug.json").write_text(json.dumps({"format_version": 5}))
-    with pytest.raises(ModelError, match="format version 5"):
+    (tmp_path / "model/megaplug.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(ModelError, match="format version 99"):
         load(tmp_path / "model")
 
 

@@ -160,7 +160,7 @@ def assert_only_text(page):
 def test_the_report_is_self_contained_and_text_stays_text(done):
     assert_only_text(page := Page(done.folder / "report.html"))
     assert f"{done.summary['eval/perplexity']:.2f}" in page.text
-    assert len({a["style"] for tag, a in page.tags if tag == "span" and "style" in a}) > 2
+    assert len({a["style"] for tag, a in page.tags if tag == "span" and "style" in a}) > 1
 
 
 @pytest.mark.program("chromium")

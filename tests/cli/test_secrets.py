@@ -175,11 +175,11 @@ def test_each_of_a_sweeps_secrets_gets_a_variable():
 def test_the_environment_is_stored_unresolved_and_a_change_in_it_is_noticed():
     keys = ("optim.lr='${oc.decode:${oc.env:LR}}'", "optim.gate_lr=${optim.lr}")
     keys += ("+model.note=${oc.env:KEY}",)
-    os.environ["LR"] = "0.125"
+    os.environ["LR"] = "0.0625"
     job = compose(*keys)
     record = {"config": config_to_store(job), "environment": environment_digests(job)}
     assert record["config"]["optim"]["gate_lr"] == "${optim.lr}"
-    assert "0.125" not in json.dumps(record)
+    assert "0.0625" not in json.dumps(record)
     assert FROM_ENVIRONMENT not in json.dumps(record)
     assert changes(record, job) == {}
     os.environ["LR"] = "0.5"

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from megaplug.errors import ExportError
+from megaplug.export.folding import folds_for
 from megaplug.export.gguf import architectures
 from megaplug.export.gguf.layout import Layout
 from megaplug.export.gguf.reader import GgufReader
@@ -23,7 +24,9 @@ def write_gguf(model, tokenizer, name, dtype, path, architecture="native", const
     with tempfile.TemporaryDirectory() as folder:
         state = {key: tensor.contiguous().clone() for key, tensor in model.state_dict().items()}
         save_file(state, f"{folder}/model.safetensors")
-        weights = ModelWeights(WeightFiles.at(folder, model.config), model, constants)
+        weights = ModelWeights(
+            WeightFiles.at(folder, model.config), model, constants and folds_for(model, constants)
+        )
         layout, vocabulary = (
             Layout(weights, adapter, dtype),
             Vocabulary.of(tokenizer, model.config.vocab_size),

@@ -147,9 +147,10 @@ def test_generated_rows_open_with_the_texts_tokens_and_follow_the_model(job, tmp
     context, _ = make_context(compose(*job), RunFolder(tmp_path))
     rows, _ = generate_sequences(context, [np.int32([7, 8]), np.int32([9])], torch.device(device))
     ids = torch.tensor(np.stack(rows)).long()
-    assert (ids.shape, set(ids[:, 0].tolist())) == ((40, 64), {7, 8, 9})
+    assert (ids.shape, set(ids[::2, 0].tolist())) == ((40, 64), {7, 8, 9})
+    assert len(set(ids[1::2, 0].tolist())) > 15
     assert len({row.tobytes() for row in rows}) == 40
-    logits = tiny.model()(ids).logits[:, :-1, : len(context.tokenizer)] / 0.9
+    logits = tiny.model()(ids).logits[:, :-1, : len(context.tokenizer)]
     drawn = torch.distributions.Categorical(logits=logits)
     assert -drawn.log_prob(ids[:, 1:]).mean().item() == pytest.approx(
         drawn.entropy().mean().item(), abs=0.08

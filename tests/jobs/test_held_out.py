@@ -12,7 +12,7 @@ from megaplug.errors import ConfigError, DataError
 from megaplug.jobs import saved_model
 from megaplug.reporting.run_folder import RunFolder
 from tests import tiny
-from tests.commands import compose, run
+from tests.commands import FIRST_RECIPE, compose, run
 
 FORMATS = Path(__file__).parents[1] / "formats"
 QUICK = ("data.seq_len=64", "train.steps=2", "gateskip.enabled=false", "wandb.mode=disabled")
@@ -98,7 +98,7 @@ def test_a_run_of_the_first_release_goes_on_unscored_if_its_rows_have_changed(tm
     (folder / "eval.jsonl").write_text('{"text": "That release trained on this file too."}')
     keys = json.loads((stored / "expected.json").read_text())["keys"]
     keys += ["data.train=folder", f"data.eval={scored}", "checkpoint.may_change=[data.train]"]
-    keys += ["optim=sampled", "eval.enabled=true", "generate.prompts=[]", UNREPORTED]
+    keys += [*FIRST_RECIPE, "eval.enabled=true", "generate.prompts=[]", UNREPORTED]
     resumed = run("train", stored / "run", *keys).succeeded()
     assert "This run is not scored" in resumed.output
     assert "eval/perplexity" not in resumed.summary

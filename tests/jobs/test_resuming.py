@@ -26,6 +26,7 @@ from megaplug.reporting.console import last_ending
 from megaplug.reporting.run_folder import RunFolder
 from tests import faults, tiny
 from tests.commands import (
+    FIRST_RECIPE,
     Run,
     compose,
     environment_at,
@@ -361,15 +362,12 @@ def test_a_change_can_be_allowed_and_the_text_can_move(job, halfway, tmp_path):
     assert (min(rates[:12]) > 0, rates[12:]) == (True, [0] * 12)
 
 
-EARLIER_RATE = "optim=sampled"  # the upgrade step of CHANGELOG.md
-
-
 def test_a_run_that_the_released_version_stopped_goes_on(tmp_path):
     stored = shutil.copytree(Path(__file__).parents[1] / "formats/run-1", tmp_path / "stored")
     expected = json.loads((stored / "expected.json").read_text())
     refused = run("train", stored / "run", *expected["keys"])
-    assert "another config: optim.lr (was 0.00025, is 0.0001). Set them back" in refused.output
-    resumed = run("train", stored / "run", *expected["keys"], EARLIER_RATE).succeeded()
+    assert "optim.lr (was 0.00025, is 0.0001). Set them back" in refused.output
+    resumed = run("train", stored / "run", *expected["keys"], *FIRST_RECIPE).succeeded()
     assert "Resuming after step 3" in resumed.output
     assert resumed.series("train/tokens") == expected["tokens"]
     assert resumed.series("train/loss") == pytest.approx(expected["losses"], abs=1e-3)
@@ -378,7 +376,7 @@ def test_a_run_that_the_released_version_stopped_goes_on(tmp_path):
 def test_a_released_run_whose_text_now_gives_other_tokens_is_told_how_to_go_on(tmp_path):
     stored = shutil.copytree(Path(__file__).parents[1] / "formats/run-1", tmp_path / "stored")
     keys = (*json.loads((stored / "expected.json").read_text())["keys"], "report.enabled=false")
-    keys += (EARLIER_RATE,)
+    keys += FIRST_RECIPE
     manifest = stored / "run/checkpoints/step-3/checkpoint.json"
     content = json.loads(manifest.read_text())
     content["data"]["train"] = "of other tokens"

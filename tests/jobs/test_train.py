@@ -10,7 +10,6 @@ import gguf
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 
 from megaplug import load
 from megaplug.config import DataConfig
@@ -101,16 +100,12 @@ def test_packing_recomputation_and_a_trace_on_two_ranks(job, tmp_path):
     assert "packed" not in (done.folder / "model/config.json").read_text()
 
 
-def test_the_export_is_the_folded_model_checked_and_scored(trained, corpus):
+def test_the_export_is_the_model_without_its_gates_checked_and_scored(trained, corpus):
     summary = trained.summary
     installed = importlib.util.find_spec("llama_cpp")
     assert summary["export/status"] == ("passed" if installed else "unchecked")
 
     remove_gates(folded := load(trained.folder / "model"))
-    means = load_file(trained.folder / "model/gateskip.safetensors")["means"]
-    for layer, (attention, mlp) in zip(folded.model.layers, means.view(-1, 2), strict=True):
-        layer.self_attn.o_proj.weight.data.mul_(attention)
-        layer.mlp.down_proj.weight.data.mul_(mlp)
     tensors = {t.name: t.data for t in gguf.GGUFReader(trained.folder / "model.gguf").tensors}
     stored = torch.tensor(tensors["blk.2.ffn_down.weight"])
     torch.testing.assert_close(stored, folded.model.layers[2].mlp.down_proj.weight.data)

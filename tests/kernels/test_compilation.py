@@ -57,8 +57,10 @@ def launch_all(capability):
     cross_entropy_triton.launch(logits, labels[:8], logits[:, 0])
     distillation_triton.launch(logits, logits, labels[:8], 0.5, torch.bfloat16)
     for rows, gate in ((1, weight[:512]), (64, None), (1024, weight[:512])):
-        kept = weight[0], listed if rows > 1 else None
+        kept = weight[0], listed if rows > 64 else None
         kept_rows_triton.launch_linear(weight[:rows], weight[:512], None, *kept, gate)
+        narrow = [weight[:64], weight[:64], weight[:512, :64]]
+        kept_rows_triton.launch_swiglu(weight[:rows], [weight[:512]] * 3 + narrow, *kept)
     line = logits[0]
     stack, sources, table = weight[:1024].view(2, 512, 512), labels[:512], listed.view(3, 3)
     halves, inner = experts_triton.launch_swiglu(stack[0], [stack] * 2, line, sources, table)
@@ -73,7 +75,7 @@ def launch_all(capability):
         heads, starts = weight[:512].view(512, -1, size), sources.int()
         out, sums = packed_attention_triton.launch_forward(heads, heads, heads, starts, 0.1)
         packed_attention_triton.launch_backward(*[heads] * 4, out, sums, starts, starts, 0.1)
-    scales = kept_rows_triton.launch_gate(weight[:8], line, line, line, labels[:8].bool())
+    scales = kept_rows_triton.launch_gate(weight[:8], line, line, line, labels[:8].bool(), True)
     kept_rows_triton.launch_listing(scales)
     kept_rows_triton.launch_gating(weight[:8], weight[:8])
     cache = weight[:256].view(1, 4, 256, 128)

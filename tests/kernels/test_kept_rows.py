@@ -20,7 +20,8 @@ def test_the_gate_kernel_scales_kept_rows_and_zeroes_the_rest(device, dtype):
     assert expected[20:].any()
     assert not expected.all()
     assert (logits[:20] < 1).any()
-    close(launch_gate(residual, weight / 8, bias, threshold, forced), expected, dtype)
+    close(launch_gate(residual, weight / 8, bias, threshold, forced, True), expected, dtype)
+    close(launch_gate(residual, weight / 8, bias, threshold, forced, False), expected > 0, dtype)
 
 
 @pytest.mark.parametrize("height", [2, 300, 5000])
@@ -32,7 +33,7 @@ def test_the_list_has_the_kept_rows_first(device, height):
     kept = scales.nonzero()[:, 0].tolist()
     assert (listed[: len(kept)], listed[height]) == (kept, len(kept))
     assert sorted(listed[:height]) == list(range(height))
-    assert [listed[listed[height + 1 + row]] for row in kept] == kept
+    assert [listed[listed[height + 1 + row]] for row in range(height)] == list(range(height))
     assert listed == kept_rows.list_rows(scales).tolist()
 
 
@@ -52,8 +53,32 @@ def test_the_matmul_computes_kept_rows_and_reads_no_other(device, dtype, form, h
         expected *= F.silu(x.double() @ gate.double().T)
     x[scales == 0] = torch.nan
 
-    listed = launch_listing(scales) if height > 1 else None
+    listed = launch_listing(scales) if height > kept_rows.FEW_ROWS else None
     close(launch_linear(x, weight, bias, scales, listed, gate), expected * scales[:, None], dtype)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of the rows that are not stored
+@pytest.mark.parametrize("width", [0, 48])
+@pytest.mark.parametrize(
+    ("height", "share"), [(1, 1), (1, 0), (5, 0), (5, 1), (40, 0.6), (300, 0.7), (70, 0)]
+)
+def test_the_mlp_gives_the_skipped_rows_to_the_narrow_one(device, dtype, width, height, share):
+    from megaplug.kernels.kept_rows_triton import launch_listing, launch_swiglu
+
+    def mlp(size):
+        shapes = (size, 72), (size, 72), (72, size)
+        weights = [(torch.randn(shape, device=device) / 12).to(dtype) for shape in shapes]
+        gate, up, down = (weight.double() for weight in weights)
+        return weights, (F.silu(x.double() @ gate.T) * (x.double() @ up.T)) @ down.T
+
+    x = torch.randn(height, 72, device=device).to(dtype)
+    scales = (torch.rand(height, device=device) < share).to(dtype)
+    (whole, kept), (narrow, skipped) = mlp(280), mlp(width)
+    expected, narrow = torch.where(scales[:, None] > 0, kept, skipped), narrow if width else []
+    listed = launch_listing(scales)
+    given = listed if height > kept_rows.FEW_ROWS else None
+    close(launch_swiglu(x, whole + narrow, scales, given), expected, dtype)
+    close(kept_rows.gathered_swiglu(x, whole, narrow, listed), expected, dtype)
 
 
 def test_the_gating_kernel_multiplies_in_place(device, dtype):

@@ -28,11 +28,12 @@ class SavingAtTwo(TrainerCallback):
         control.should_save = state.global_step == 2
 
 
+@pytest.mark.parametrize("share", [0, 0.2])
 @pytest.mark.parametrize("lora", [False, True])
-def test_a_resumed_trainer_goes_on_as_it_would_have(model_path, tmp_path, lora):
+def test_a_resumed_trainer_goes_on_as_it_would_have(model_path, tmp_path, lora, share):
     def run(**resuming):
         parts = adapted(*loaded(model_path)) if lora else loaded(model_path)
-        trainer = trainer_of(*parts, arguments(tmp_path))
+        trainer = trainer_of(*parts, arguments(tmp_path), SAMPLED | {"stand_in_share": share})
         trainer.add_callback(SavingAtTwo)
         trainer.train(**resuming)
         return logged_by(trainer)

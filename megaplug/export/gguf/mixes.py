@@ -6,8 +6,10 @@ llama.cpp's own quantizer, so a file is as large and as fast as its name leads p
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import gguf
+import numpy as np
 
 from megaplug.export.gguf.architectures.base import Metadata
 
@@ -43,8 +45,9 @@ def tensor_types(
 class _Mix:
     def __init__(self, dtype: str, metadata: Metadata) -> None:
         self.dtype, self.base = dtype, re.sub(r"_[SML]$", "", dtype.upper())
-        self._layers, heads = int(metadata["block_count"]), int(metadata["attention.head_count"])
-        self._heads_per_key = heads // int(metadata.get("attention.head_count_kv", heads))
+        self._layers, heads = metadata["block_count"], metadata["attention.head_count"]
+        keys: Any = metadata.get("attention.head_count_kv", heads)
+        self._heads_per_key = int(np.max(heads) // np.max(keys))  # either may be by layer
         self._has_eight_experts = metadata.get("expert_count") == 8  # as Mixtral has
 
     def type_of(self, role: str, layer: int) -> str:

@@ -58,7 +58,9 @@ class GgufReader:
 
     def as_parameter(self, parameter: str, shape: Sequence[int], device: torch.device) -> Tensor:
         """The file's values for a parameter of the model's own class."""
-        name, *others = names = self._by_parameter[parameter]
+        if not (names := self._by_parameter[parameter]):  # the architecture omits it
+            return torch.zeros(tuple(shape), device=device)
+        name, *others = names
         if not others:
             stored = self.read(name, torch.empty(self.layout.shapes[name], device=device))
             return self.layout.transforms[name].to_model(stored)

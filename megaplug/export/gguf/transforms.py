@@ -5,7 +5,10 @@ The export applies one to write a tensor, and undoes it to run the model with th
 
 from dataclasses import dataclass
 
+import torch.nn.functional as F
 from torch import Tensor
+
+from megaplug.errors import ExportError
 
 
 class Transform:
@@ -16,6 +19,10 @@ class Transform:
 
     def to_model(self, stored: Tensor) -> Tensor:
         return stored
+
+    def blocks_to_file(self, blocks: Tensor, row_bytes: int) -> Tensor:
+        """For packed blocks, whose rows run as the file's do. The file's take `row_bytes`."""
+        return blocks
 
 
 class Transposed(Transform):
@@ -37,6 +44,50 @@ class Reordered(Transform):
 
     def to_model(self, stored: Tensor) -> Tensor:
         return Reordered(self.order.argsort()).to_file(stored)
+
+    def blocks_to_file(self, blocks: Tensor, row_bytes: int) -> Tensor:
+        return self.to_file(blocks)
+
+
+@dataclass(frozen=True)
+class FirstRows(Transform):
+    """The file holds so many of the model's rows, in the form of `then`. The others are zeros."""
+
+    kept: int
+    whole: int
+    then: Transform
+
+    def to_file(self, weight: Tensor) -> Tensor:
+        return self.then.to_file(weight[: self.kept])
+
+    def to_model(self, stored: Tensor) -> Tensor:
+        missing = (0, 0) * (stored.ndim - 1) + (0, self.whole - self.kept)
+        return F.pad(self.then.to_model(stored), missing)
+
+    def blocks_to_file(self, blocks: Tensor, row_bytes: int) -> Tensor:
+        return self.then.blocks_to_file(blocks[: self.kept], row_bytes)
+
+
+@dataclass(frozen=True)
+class FirstColumns(Transform):
+    """The same for columns, which may be none at all."""
+
+    kept: int
+    whole: int
+
+    def to_file(self, weight: Tensor) -> Tensor:
+        if not weight.is_meta and weight[:, self.kept :].any():
+            raise ExportError(
+                "This model has weights where its config.json says that it was pruned. To export "
+                "it whole, remove pruned_sizes from that file."
+            )
+        return weight[:, : self.kept].contiguous()
+
+    def to_model(self, stored: Tensor) -> Tensor:
+        return F.pad(stored, (0, self.whole - self.kept))
+
+    def blocks_to_file(self, blocks: Tensor, row_bytes: int) -> Tensor:
+        return blocks[:, :row_bytes]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from torch import Tensor
 from megaplug.base.atomic import atomic_write
 from megaplug.errors import ExportError
 from megaplug.export.gguf.layout import Layout
-from megaplug.export.gguf.transforms import Reordered
 from megaplug.export.gguf.vocabulary import Vocabulary
 from megaplug.quantization.grids import GRIDS
 from megaplug.quantization.importance import Importance
@@ -41,6 +40,7 @@ def stream_gguf(
 ) -> set[str]:
     """Returns the names of the tensors that are the model's bit for bit, though quantized."""
     trained = set()
+    layout.check_omitted()
     with atomic_write(path) as temporary:
         writer = gguf.GGUFWriter(temporary, layout.architecture.name)
         _describe(writer, layout, vocabulary.general_name(name))
@@ -75,13 +75,14 @@ def _describe(writer: gguf.GGUFWriter, layout: Layout, name: str) -> None:
         int: writer.add_uint32,
         float: writer.add_float32,
         str: writer.add_string,
+        list: writer.add_array,
     }
     for key, value in layout.architecture.metadata().items():
         adders[type(value)](f"{layout.architecture.name}.{key}", value)
 
 
 def _trained_blocks(layout: Layout, key: str, path: Path | None) -> Tensor | None:
-    """They have the file's orientation already, and whole rows can be reordered as bytes."""
+    """They have the file's orientation already, so a transform can act on their bytes."""
     if path is None or (part := layout.parts.get(key)) is None:
         return None
     with safe_open(path, "pt") as file:
@@ -89,8 +90,9 @@ def _trained_blocks(layout: Layout, key: str, path: Path | None) -> Tensor | Non
             return None
         blocks: Tensor = file.get_tensor(part.parameter)
     blocks = blocks if part.half is None else blocks.chunk(2, dim=1)[part.half]
-    transform = layout.transforms[key]
-    return (transform.to_file(blocks) if isinstance(transform, Reordered) else blocks).contiguous()
+    kind = gguf.GGMLQuantizationType[layout.types[key]]
+    row_bytes = gguf.quant_shape_to_byte_shape(layout.shapes[key], kind)[-1]
+    return layout.transforms[key].blocks_to_file(blocks, row_bytes).contiguous()
 
 
 def _encoded(layout: Layout, key: str, quantizer: Quantizer) -> npt.NDArray[Any]:

@@ -1,38 +1,51 @@
 """The tokens that one gate keeps in a pass that really skips, with a class for each strategy."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from megaplug.kernels.kept_rows import NORM_EPS, gate_scales, list_rows
+from megaplug.gateskip.stand_ins import StandIn, output_of
+from megaplug.kernels.kept_rows import FEW_ROWS, NORM_EPS, gate_scales, list_rows
+
+# A gate's weight, its bias, its threshold, and the tokens that may not skip.
+Gate = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 class Choice:
     """A gate's decision. `scales` is (tokens,), with zeros for the skipped."""
 
-    def __init__(self, residual: Tensor, *gate: Any) -> None:
-        self.scales = gate_scales(residual.flatten(0, -2), *gate)
+    skips_on_host = False
 
-    def scaled(self, update: Tensor) -> Tensor:
-        return update * self.scales.to(update.dtype).view(*update.shape[:-1], 1)
+    def __init__(self, residual: Tensor, gate: Gate, stand_in: StandIn | None) -> None:
+        self.stand_in, self.has_stood_in = stand_in, False  # whether its MLP ran with the branch's
+        self.scales = gate_scales(residual.flatten(0, -2), *gate, scaled=stand_in is None)
+
+    def finished(self, update: Tensor, x: Tensor | None) -> Tensor:
+        """The gated branch's output, from what the branch gave and what it was given."""
+        scales = self.scales.to(update.dtype).view(*update.shape[:-1], 1)
+        if self.stand_in is None:
+            return update * scales
+        if self.has_stood_in:
+            return torch.where(scales != 0, update, update + self.stand_in.offset)
+        return torch.where(scales != 0, update, output_of(self.stand_in, x).to(update.dtype))
 
 
 class OnDevice(Choice):
     """The decision stays in tensors that kernels read, so the host never waits for it."""
 
-    def __init__(self, residual: Tensor, *gate: Any) -> None:
-        super().__init__(residual, *gate)
-        self.listed = list_rows(self.scales) if len(self.scales) > 1 else None
+    def __init__(self, residual: Tensor, gate: Gate, stand_in: StandIn | None) -> None:
+        super().__init__(residual, gate, stand_in)
+        is_listed = len(self.scales) > FEW_ROWS or isinstance(self, OnDeviceWaiting)
+        self.listed = list_rows(self.scales) if is_listed else None
 
 
 class OnDeviceWaiting(OnDevice):
     """For a long prompt, the host waits to learn how many tokens are kept. It can then call cuBLAS,
     which at that size is so much faster than our kernel that the wait pays."""
 
-    def __init__(self, residual: Tensor, *gate: Any) -> None:
-        super().__init__(residual, *gate)
+    def __init__(self, residual: Tensor, gate: Gate, stand_in: StandIn | None) -> None:
+        super().__init__(residual, gate, stand_in)
         self.count: Tensor | None = None  # on the host, once it has waited
         self.precomputed: dict[str, Tensor] = {}  # by layer, what the device computed meanwhile
 
@@ -42,29 +55,41 @@ class OnHost(Choice):
 
     _NO_TOKENS = torch.empty(0, dtype=torch.int64, device="cpu")
 
-    def __init__(self, residual: Tensor, *gate: Any) -> None:
+    def __init__(self, residual: Tensor, gate: Gate, stand_in: StandIn | None) -> None:
         self.indices: Tensor | None = None
-        self.empty, self._scale = False, None
-        if torch.compiler.is_compiling():  # it masks, or each count of tokens would compile anew
-            super().__init__(residual, *gate)
+        self.stand_in, self.empty, self._scale = stand_in, False, None
+        self._masks = torch.compiler.is_compiling()  # or each count of tokens would compile anew
+        if self._masks:
+            super().__init__(residual, gate, stand_in)
         elif residual.numel() == residual.shape[-1]:
-            self._scale = _one_scale(residual, *gate)
-            if not self._scale:
-                self.indices, self.empty = self._NO_TOKENS, True
+            if (scale := _one_scale(residual, *gate)) is None:
+                self.indices, self.empty, self.skips_on_host = self._NO_TOKENS, True, True
+            self._scale = scale or 0.0
         else:
-            super().__init__(residual, *gate)
+            super().__init__(residual, gate, stand_in)
             kept = self.scales.nonzero()[:, 0]
             self.indices, self.empty = kept if len(kept) < len(self.scales) else None, not len(kept)
+            self.skips_on_host = self.indices is not None
 
-    def scaled(self, update: Tensor) -> Tensor:
-        return super().scaled(update) if self._scale is None else update * self._scale
+    def finished(self, update: Tensor, x: Tensor | None) -> Tensor:
+        if self.stand_in is None and self._scale is not None:
+            return update * self._scale
+        if self.stand_in is None or self._masks:
+            return super().finished(update, x)
+        if self.indices is None:
+            return update
+        if self.empty:
+            return output_of(self.stand_in, x).to(update.dtype).expand_as(update)
+        skipped = (self.scales == 0).view(update.shape[:-1])
+        others = output_of(self.stand_in, None if x is None else x[skipped])
+        return update.index_put((skipped,), others.to(update.dtype))
 
 
 def _one_scale(
     residual: Tensor, weight: Tensor, bias: Tensor, threshold: Tensor, forced: Tensor
-) -> float:
-    """`gate_scales` for a single token, in Python's floats, which cost far less than tensors."""
-    state = residual.flatten().float()
-    rms = math.sqrt(state.dot(state).item() / state.numel() + NORM_EPS)
-    logit = state.dot(weight).item() / rms + bias.item()
-    return (1 + math.tanh(logit / 2)) / 2 if logit >= threshold.item() or forced.item() else 0.0
+) -> float | None:
+    """A single token's scale, or None if it skips. NumPy's calls cost far less than PyTorch's."""
+    state = residual.float().numpy().ravel()
+    rms = math.sqrt(state.dot(state) / state.size + NORM_EPS)
+    logit = float(state.dot(weight.numpy())) / rms + bias.item()
+    return (1 + math.tanh(logit / 2)) / 2 if logit >= threshold.item() or forced.item() else None

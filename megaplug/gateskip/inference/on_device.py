@@ -14,6 +14,7 @@ from megaplug.kernels.kept_rows import (
     counting_linears,
     gathered_swiglu,
     kept_linear,
+    kept_swiglu,
 )
 from megaplug.models.experts import backend
 from megaplug.models.fast.backends import KEPT_TOKENS
@@ -30,7 +31,7 @@ from megaplug.models.structure import Branch
 
 def patched_forwards(hook: GateHook, branch: Branch) -> Iterator[Patch]:
     if not branch.attends:
-        yield from _mlp_on_device(hook, branch.body)
+        yield from _mlp_on_device(hook, branch.body, ends_branch=branch.last is branch.body)
         return
     yield branch.body, KEPT_TOKENS, hook.kept_tokens
     plain = {name: layer for name, layer in branch.body.named_children() if is_plain_linear(layer)}
@@ -68,9 +69,9 @@ def _precomputed(hook: Any, layer: Any, name: str, x: Tensor) -> Any:
     return type(layer).forward(layer, x)
 
 
-def _mlp_on_device(hook: GateHook, mlp: Any) -> Iterator[Patch]:
+def _mlp_on_device(hook: GateHook, mlp: Any, ends_branch: bool = False) -> Iterator[Patch]:
     if is_swiglu(mlp):
-        yield mlp, "forward", bound_method(_swiglu, hook, mlp)
+        yield mlp, "forward", bound_method(_swiglu, hook, mlp, ends_branch)
         return
     experts: Any = getattr(mlp, "experts", None)
     if isinstance(mlp, SparseFeedForward):
@@ -99,12 +100,15 @@ def _fits(choice: OnDevice, layer: Any, x: Tensor) -> bool:
     return bool(x.shape[:-1].numel() == len(choice.scales) and x.dtype == layer.weight.dtype)
 
 
-def _swiglu(hook: Any, mlp: Any, x: Tensor) -> Any:
-    choice, up, gate = hook.choice, mlp.up_proj.weight, mlp.gate_proj.weight
+def _swiglu(hook: Any, mlp: Any, ends_branch: bool, x: Tensor) -> Any:
+    """If its output is the branch's, the same kernels give the skipped tokens the stand-in's."""
+    choice = hook.choice
+    weights = mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight
+    choice.has_stood_in = ends_branch and choice.stand_in is not None
+    narrow = choice.stand_in.mlp if choice.has_stood_in else None
     if hook.strategy is OnDeviceWaiting:
-        return gathered_swiglu(x, gate, up, mlp.down_proj.weight, choice.listed)
-    inner = kept_linear(x, up, None, choice.scales, choice.listed, gate)
-    return _linear(hook, mlp.down_proj, inner)
+        return gathered_swiglu(x, weights, narrow, choice.listed)
+    return kept_swiglu(x, weights, narrow, choice.scales, choice.listed)
 
 
 # A skipped token goes to the expert after the last. Its rows then lie past the end of every group,

@@ -1,11 +1,12 @@
 """Keeps skipped tokens away from a branch's weights.
 
-For the length of one pass, the skippable parts of each branch get a patched `forward`, which
-computes the tokens that the gate has kept and gives zeros for the rest. A part that is not known
-here runs as it is. Its result is still multiplied by 0, so that only time is lost.
+For the length of one pass, the skippable parts of a branch get a patched `forward`, which computes
+the tokens that the gate has kept and gives zeros for the rest. A part that is not known here runs
+as it is. Its result is still thrown away, so that only time is lost.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from megaplug.gateskip.hooks import GateHook
 from megaplug.gateskip.inference import on_device, on_host
 from megaplug.gateskip.inference.choices import Choice, OnDevice, OnDeviceWaiting, OnHost
+from megaplug.gateskip.inference.patches import Patch
 from megaplug.models.fast.linears import kernels_supported
 from megaplug.models.structure import Branch
 
@@ -37,22 +39,31 @@ class Skipper:
     def __init__(self, gate_hooks: Sequence[GateHook], branches: Sequence[Branch]) -> None:
         self._pairs = list(zip(gate_hooks, branches, strict=True))
         self._replaced: list[tuple[dict[str, Any], str, Any]] = []
-
-    @property
-    def active(self) -> bool:
-        return bool(self._replaced)
+        self.active = False
 
     def begin(self, strategy: type[Choice]) -> None:
-        """Patches the branches. Their parts are looked up anew, since adapters may replace them."""
-        path = on_device if issubclass(strategy, OnDevice) else on_host
+        """The host patches a branch only once a token skips it, so a kept one loses no time."""
+        self.active = True
         for hook, branch in self._pairs:
             hook.strategy = strategy
-            for module, name, replacement in path.patched_forwards(hook, branch):
-                own = vars(module)
-                self._replaced.append((own, name, own.get(name, _ABSENT)))
-                own[name] = replacement
+            if issubclass(strategy, OnDevice):
+                self._patch(on_device.patched_forwards(hook, branch))
+            else:
+                hook.patch = functools.partial(self._patch_on_host, hook, branch)
+
+    def _patch_on_host(self, hook: GateHook, branch: Branch) -> None:
+        hook.patch = None
+        self._patch(on_host.patched_forwards(hook, branch))
+
+    def _patch(self, patches: Iterable[Patch]) -> None:
+        """A branch's parts are looked up anew in each pass, since adapters may replace them."""
+        for module, name, replacement in patches:
+            own = vars(module)
+            self._replaced.append((own, name, own.get(name, _ABSENT)))
+            own[name] = replacement
 
     def end(self) -> None:
+        self.active = False
         while self._replaced:
             own, name, before = self._replaced.pop()
             if before is _ABSENT:

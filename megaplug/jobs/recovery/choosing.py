@@ -39,7 +39,10 @@ def choose_starts(
     wanted, means = context.job.export.gates, saved.gate_constants(settled=False)
     if means is None or wanted == "drop":
         return Starts(saved, saved, saved)
-    forms, constants = [saved, saved.changed(constants=means)], saved.gate_constants(settled=True)
+    constants = saved.gate_constants(settled=True)
+    if constants == means and set(means.outputs.values()) == {1}:  # there is nothing to fold
+        return Starts(saved, saved, saved)
+    forms = [saved, saved.changed(constants=means)]
     if constants != means:
         forms.append(saved.changed(constants=constants))
     if wanted == "fold":

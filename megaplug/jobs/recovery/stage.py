@@ -22,12 +22,12 @@ from megaplug.base.atomic import atomic_write
 from megaplug.base.causal_lm import CausalLM
 from megaplug.config import ExportConfig, OptimConfig
 from megaplug.data.sequences import TokenSequence, TokenSequences, count_targets, evenly_spaced
-from megaplug.export import pruning
 from megaplug.export.branch_scales import BranchScales
 from megaplug.export.saved import SavedModel
 from megaplug.jobs.context import JobContext
 from megaplug.jobs.recovery import choosing, training
 from megaplug.jobs.recovery.choosing import Starts
+from megaplug.jobs.recovery.pruning import prune
 from megaplug.jobs.recovery.rounding import curvature_batches, start_with_feedback, targets_for
 from megaplug.jobs.recovery.teacher import Teacher
 from megaplug.jobs.recovery.texts import ExportTexts
@@ -82,11 +82,10 @@ def recover(
         _settle(context, saved, texts, settle_steps, workspace, device)
         context.stopwatch.lap("settling")
     starts = choosing.choose_starts(context, saved, texts.choosing, device)
-    whole, metrics = starts.best, {}
-    if options.gates == "prune":
-        metrics["export/pruned_layers"] = layers = _least_used(options, saved)
-        log.info("Removing layers %s.", layers)
-        starts = _without_layers(starts, layers)
+    whole, metrics = starts.best, dict[str, Any]()
+    if workspace and options.gates == "prune":
+        starts, metrics = prune(context, starts, texts.calibrating, workspace, device)
+        context.stopwatch.lap("pruning")
     importance = None
     if options.lossy_dtypes:
         batches = context.batches(texts.calibrating, device)
@@ -115,7 +114,7 @@ def _settle(
     """Leaves constants in the model's folder, for this export and any later one to fold."""
     if workspace.has(done := workspace.path / "settled"):
         return
-    log.info("Settling the constants that stand in for the gates, for %d steps.", steps)
+    log.info("Settling the constants that replace the gates, for %d steps.", steps)
     student, means = training.open_student(context, saved), saved.gate_constants(settled=False)
     assert means is not None
     scales = BranchScales(student.model.requires_grad_(False), means.outputs)
@@ -134,19 +133,6 @@ def _settle(
         done.touch()
 
     distributed.broadcast(keep)
-
-
-def _least_used(options: ExportConfig, saved: SavedModel) -> list[int]:
-    gates, means = model_folder.saved_gates(saved.arguments), saved.gate_constants(settled=False)
-    assert gates is not None
-    assert means is not None
-    count = pruning.layers_to_remove(options, saved.config, gates.config.budget_end)
-    return pruning.least_used(saved.meta_model(), means.outputs, count)
-
-
-def _without_layers(starts: Starts, layers: list[int]) -> Starts:
-    pruned = {form: form.changed(removed_layers=layers) for form in vars(starts).values()}
-    return Starts(**{name: pruned[form] for name, form in vars(starts).items()})
 
 
 class _Recovery:

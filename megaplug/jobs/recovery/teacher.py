@@ -10,7 +10,6 @@ import torch
 
 from megaplug.attachment import model_folder
 from megaplug.data.sequences import TokenSequence
-from megaplug.export.folding import take_gates_off
 from megaplug.export.saved import SavedModel
 from megaplug.jobs.build import open_model
 from megaplug.jobs.context import JobContext
@@ -65,7 +64,7 @@ class Teacher:
     ) -> np.ndarray:
         model = self.context.load_model(self.context.dtype)
         if self.gateless is not None:
-            take_gates_off(model, self.gateless.constants)
+            self.gateless.apply_to(model)
         tokens = write_text(self.context, model.to(device), count, words_from)
         del model
         gc.collect()

@@ -20,7 +20,6 @@ from megaplug.data.batches import shuffled_steps
 from megaplug.data.sequences import TokenSequence
 from megaplug.distillation.technique import Distillation
 from megaplug.errors import ExportError, NotFiniteError
-from megaplug.export.folding import folds_for, take_gates_off
 from megaplug.export.pruning import remove_layers
 from megaplug.export.saved import SavedModel
 from megaplug.jobs.build import materialize_teacher, open_model
@@ -70,18 +69,17 @@ def open_student(
 
 
 def open_gateless(context: JobContext, form: SavedModel, dtype: torch.dtype) -> MetaModel:
-    """With all its layers, and with the form's constants folded into each weight as it is read."""
+    """With all its layers, and with the form's edits made to each weight as it is read."""
     source = open_model(form.arguments, context.tokenizer, dtype, context.attention)
-    take_gates_off(source.model, form.constants if source.read is None else None)
-    if (read := source.read) is None or form.constants is None:
+    form.apply_to(source.model)
+    if (read := source.read) is None or not (edits := form.edits(source.model)):
         return source
-    folds = folds_for(source.model, form.constants)
 
-    def read_folded(name: str, shape: torch.Size) -> Tensor | None:
+    def read_edited(name: str, shape: torch.Size) -> Tensor | None:
         weight = read(name, shape)
-        return folds[name](weight) if weight is not None and name in folds else weight
+        return edits[name](weight) if weight is not None and name in edits else weight
 
-    return MetaModel(source.model, read_folded)
+    return MetaModel(source.model, read_edited)
 
 
 def build(

@@ -1,9 +1,11 @@
 """Runs a model with its GateSkip gates, in transformers alone. megaplug has written this file.
 
-Every attention and MLP branch has a gate, which reads the residual stream and scales the branch's
-output: h + branch(h) * sigmoid(w . rmsnorm(h) + b). A token whose logit is under the threshold gets
-a scale of zero. The model is transformers' own, and the gates are hooks on it. They are frozen, and
-save no time: `import megaplug` gives gates that train, and that really skip the work.
+Every attention and MLP branch has a gate, whose logit is w . rmsnorm(h) + b. A token under the
+threshold gets the branch's stand-in: a constant, and for an MLP also a narrow SwiGLU. Gates that
+have no stand-ins scale the branch instead, by the logit's sigmoid, or by zero under the threshold.
+
+The model is transformers' own, and the gates are hooks on it. They are frozen, and save no time:
+`import megaplug` gives gates that train, and that really skip the work.
 
 `config.json` is the plain model's, under another type, so that no loader runs it without its gates.
 """
@@ -155,14 +157,14 @@ class FrozenGates:
         self.model, self.manifest, described = model, manifest, manifest["gateskip"]
         self.tensors = {name: tensor.clone() for name, tensor in tensors.items()}
         self.kind, self.count = described["config"]["kind"], len(described["branches"])
-        self.scales: dict[int, Tensor] = {}
+        self.seen: dict[int, tuple[Tensor, ...]] = {}  # a branch's gates, its mask and its input
         self.biases: dict[str, Tensor] = {}  # by their names in the saved weights
 
         lists = (m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList))
         blocks = next(found for found in lists if 2 * len(found) == self.count)
         model.base_model.register_forward_pre_hook(self.begin_pass, with_kwargs=True)
         for branch, (norm, last) in enumerate(described["modules"]):
-            blocks.get_submodule(norm).register_forward_pre_hook(partial(self.read, branch))
+            blocks.get_submodule(norm).register_forward_hook(partial(self.read, branch))
             blocks.get_submodule(last).register_forward_hook(partial(self.scale, branch))
         prefix = next(name for name, module in model.named_modules() if module is blocks)
         for name, rule in described["routers"].items():
@@ -188,7 +190,7 @@ class FrozenGates:
         if self.kind == "random":
             self.seeds = _hash(_hash(real.long() * 0 if ids is None else ids.long()) + counted)
 
-    def read(self, branch: int, _: nn.Module, args: Any) -> None:
+    def read(self, branch: int, _: nn.Module, args: Any, x: Tensor) -> None:
         residual = args[0].detach().float()
         if (device := residual.device) != self.tensors["weight"].device and not branch:
             self.tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
@@ -205,12 +207,25 @@ class FrozenGates:
         if self.kind == "random":  # logistic noise, from a hash of the token and its position
             draws = _hash(self.seeds.to(device) + branch) % 2**20
             logit = logit + ((draws + 0.5) / 2**20).float().logit()
-        self.scales[branch] = gate * ((logit >= threshold) | self.first.to(device))[..., None]
+        self.seen[branch] = gate, ((logit >= threshold) | self.first.to(device))[..., None], x
 
     def scale(self, branch: int, _: nn.Module, args: Any, output: Any) -> Any:
         update = output[0] if isinstance(output, tuple) else output
-        update = update * self.scales.pop(branch).to(update).view(*update.shape[:-1], -1)
+        gate, kept, x = self.seen.pop(branch)
+        if "stand_ins.offset" in self.tensors:
+            update = torch.where(kept, update, self.stand_in(branch, x).to(update))
+        else:
+            update = update * (gate * kept).to(update).view(*update.shape[:-1], -1)
         return (update, *output[1:]) if isinstance(output, tuple) else update
+
+    def stand_in(self, branch: int, x: Tensor) -> Tensor:
+        offset, (layer, is_mlp) = self.tensors["stand_ins.offset"][branch].to(x), divmod(branch, 2)
+        if not is_mlp:
+            return offset
+        gate, up, down = (
+            self.tensors[f"stand_ins.{n}"][layer].to(x) for n in ("gate", "up", "down")
+        )
+        return nn.functional.linear(nn.functional.silu(x @ gate.T) * (x @ up.T), down, offset)
 
     def save_pretrained(self, save_directory: Any, *args: Any, **options: Any) -> None:
         if self.biases:

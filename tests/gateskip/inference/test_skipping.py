@@ -1,4 +1,5 @@
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -27,16 +28,21 @@ CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 IDS = tiny.tokens(3, 12)
 
 
-def gated(kind, threshold=0.5):
+@pytest.fixture(params=["scaled", "stand-ins"])
+def gated(request):
+    return functools.partial(gated_model, share=0.2 * (request.param == "stand-ins"))
+
+
+def gated_model(kind, threshold=0.5, share=0.0):
     """A model with random biases, whose gates vary and skip about half of the tokens."""
     model = k2.model() if kind == "mova" else tiny.model(kind)
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):
             parameter.data.normal_(std=0.1)
-    gates = attach(
-        model, gateskip=GateSkipConfig(bias_init=0.5), loss=LossArguments("default")
-    ).gates
-    gates.weight.data.normal_(std=0.2)
+    config = GateSkipConfig(bias_init=0.5, stand_in_share=share, mask_in_training=True)
+    gates = attach(model, gateskip=config, loss=LossArguments("default")).gates
+    for weight in gates.parameters():
+        weight.data.normal_(0.5 * (weight is gates.bias), 0.2 * (weight is not gates.bias))
     gates.threshold.fill_(threshold)
     return model.requires_grad_(False), gates
 
@@ -55,7 +61,7 @@ def skipping(model, *args, **kwargs):
 
 
 @pytest.mark.parametrize("kind", [*DENSE, *SPARSE, "gpt_oss"])
-def test_skipping_equals_masking_in_a_full_pass_and_token_by_token(kind, strategy):
+def test_skipping_equals_masking_in_a_full_pass_and_token_by_token(kind, strategy, gated):
     model, gates = gated(kind)
     with gates.measuring() as stats:
         masked = model(IDS).logits
@@ -74,7 +80,7 @@ def test_skipping_equals_masking_in_a_full_pass_and_token_by_token(kind, strateg
 
 
 @pytest.mark.parametrize("kind", [*DENSE, *SPARSE])
-def test_a_long_prompt_equals_masking_and_computes_no_key_twice(kind, monkeypatch):
+def test_a_long_prompt_equals_masking_and_computes_no_key_twice(kind, monkeypatch, gated):
     monkeypatch.setattr(gates_module, "choose_strategy", lambda *_: OnDeviceWaiting)
     model, gates = gated(kind)
     gates.bias[2] = 100
@@ -87,7 +93,7 @@ def test_a_long_prompt_equals_masking_and_computes_no_key_twice(kind, monkeypatc
 
 @pytest.mark.parametrize("kind", [*DENSE, *SPARSE, "gpt_oss"])
 @pytest.mark.parametrize("budget", ["half", "no gates"])
-def test_a_single_sequence_is_generated_as_the_masked_model_would(kind, budget):
+def test_a_single_sequence_is_generated_as_the_masked_model_would(kind, budget, gated):
     model = gated(kind)[0]
     if budget == "no gates":
         model = ungated_twin(model)
@@ -100,7 +106,7 @@ def test_a_single_sequence_is_generated_as_the_masked_model_would(kind, budget):
 
 
 @pytest.mark.parametrize("kind", DENSE)
-def test_exactly_the_skipped_share_of_the_flops_is_saved(kind):
+def test_exactly_the_skipped_share_of_the_flops_is_saved(kind, gated):
     model, gates = gated(kind)
     with FlopCounterMode(display=False) as masked, gates.measuring() as stats:
         model(IDS)
@@ -108,11 +114,13 @@ def test_exactly_the_skipped_share_of_the_flops_is_saved(kind):
         skipping(model, IDS)
     skippable = IDS.numel() * sum(branch.flops for branch in find_branches(model))
     saved = masked.get_total_flops() - skipped.get_total_flops()
+    if gates.stand_ins:  # masking runs them for every token
+        saved -= IDS.numel() * 3 * gates.stand_ins.flops
     assert saved == pytest.approx((1 - stats.kept()) * skippable, rel=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mova"])
-def test_no_expert_sees_a_skipped_token(kind, strategy, monkeypatch):
+def test_no_expert_sees_a_skipped_token(kind, strategy, monkeypatch, gated):
     model, gates = gated(kind)
     with gates.measuring() as stats:
         masked = model(IDS).logits
@@ -133,7 +141,7 @@ def test_no_expert_sees_a_skipped_token(kind, strategy, monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen3_moe", "mova"])
 @pytest.mark.parametrize("batch", [1, 3])
-def test_generation_never_reads_the_weights_of_a_branch_that_is_skipped(kind, batch, device):
+def test_generation_never_reads_the_weights_of_a_branch_that_is_skipped(kind, batch, device, gated):
     model, gates = gated(kind)
     model.to(device, torch.bfloat16 if device == "cuda" else torch.float32)
     gates.bias[2:4] = -100
@@ -157,7 +165,7 @@ def test_generation_never_reads_the_weights_of_a_branch_that_is_skipped(kind, ba
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "gpt_neox", "qwen3_moe", "mova"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("batch_size", [8, 128])
-def test_a_gpu_skips_as_it_masks(kind, dtype, batch_size):
+def test_a_gpu_skips_as_it_masks(kind, dtype, batch_size, gated):
     model, _ = gated(kind)
     model, ids = model.to("cuda", dtype), tiny.tokens(batch_size, 40).cuda()
     errors = (skipping(model, ids).logits - model(ids).logits).abs().amax(-1).float()
@@ -168,7 +176,7 @@ def test_a_gpu_skips_as_it_masks(kind, dtype, batch_size):
 @pytest.mark.parametrize(
     "strategy", ["device", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
-def test_compiled_blocks_skip_on_the_device_from_one_graph(strategy, monkeypatch):
+def test_compiled_blocks_skip_on_the_device_from_one_graph(strategy, monkeypatch, gated):
     model, gates = gated("llama")
     if strategy == "cuda":
         model.to("cuda", torch.bfloat16)
@@ -188,7 +196,7 @@ def test_compiled_blocks_skip_on_the_device_from_one_graph(strategy, monkeypatch
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_compiled_blocks_gather_a_long_prompt_from_one_graph(device, monkeypatch):
+def test_compiled_blocks_gather_a_long_prompt_from_one_graph(device, monkeypatch, gated):
     monkeypatch.setattr(gates_module, "choose_strategy", lambda *_: OnDeviceWaiting)
     if device == "cpu":
         compile_ = torch.compile
@@ -206,7 +214,7 @@ def test_compiled_blocks_gather_a_long_prompt_from_one_graph(device, monkeypatch
 
 
 @pytest.mark.parametrize("length", [1, 12])
-def test_compiled_blocks_mask_on_the_host_from_one_graph(length):
+def test_compiled_blocks_mask_on_the_host_from_one_graph(length, gated):
     torch.compiler.reset()
     counters.clear()
     (model, _), ids = gated("llama"), IDS[:1, :length]
@@ -217,7 +225,7 @@ def test_compiled_blocks_mask_on_the_host_from_one_graph(length):
     assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
 
 
-def test_a_failed_pass_leaves_the_model_as_it_was():
+def test_a_failed_pass_leaves_the_model_as_it_was(gated):
     model, _ = gated("llama")
     expected = skipping(model, IDS).logits
     with (
@@ -229,14 +237,14 @@ def test_a_failed_pass_leaves_the_model_as_it_was():
     assert torch.equal(skipping(copy.deepcopy(model), IDS).logits, expected)
 
 
-def test_a_wrapped_part_is_not_passed_by(strategy):
+def test_a_wrapped_part_is_not_passed_by(strategy, gated):
     model, _ = gated("qwen3_moe")
     for part in (model.model.layers[1].mlp.experts, model.model.layers[1].self_attn.q_proj):
         part.forward = lambda *args, forward=part.forward: 2 * forward(*args)
     torch.testing.assert_close(skipping(model, IDS).logits, model(IDS).logits, **CLOSE)
 
 
-def test_inner_outputs_cover_every_token():
+def test_inner_outputs_cover_every_token(gated):
     model, _ = gated("qwen3_moe")
     output = skipping(model, IDS, output_router_logits=True)
     assert [len(logits) for logits in output.router_logits] == [IDS.numel()] * 3
@@ -244,9 +252,29 @@ def test_inner_outputs_cover_every_token():
 
 @pytest.mark.parametrize("kind", [*DENSE, *SPARSE])
 def test_folding_constant_gates_changes_nothing(kind):
-    model, gates = gated(kind, threshold=-torch.inf)
+    model, gates = gated_model(kind, threshold=-torch.inf)
     gates.weight.zero_()
     gates.means.copy_(gates.bias.normal_().sigmoid())
     expected = model(IDS).logits
     fold_gates(model)
     torch.testing.assert_close(model(IDS).logits, expected, **CLOSE)
+
+
+@pytest.mark.parametrize("change", ["in place", "a new tensor", "the budget"])
+def test_token_by_token_follows_a_change_to_the_gates(gated, change):
+    (model, gates), mask = gated("llama"), torch.ones(1, 2, dtype=torch.long)
+
+    def second_token():
+        cache = cache_in(skipping(model, IDS[:1, :1], use_cache=True))
+        with torch.inference_mode():
+            return model(IDS[:1, 1:2], mask, **{cache_argument(model): cache}).logits[0, 0]
+
+    before = second_token()
+    if change == "in place":
+        gates.weight.neg_()
+    elif change == "a new tensor":
+        gates.weight.data = -gates.weight.data
+    else:
+        gates.threshold.fill_(-torch.inf)
+    assert not torch.allclose(second_token(), before)
+    torch.testing.assert_close(second_token(), model(IDS[:1, :2]).logits[0, 1], **CLOSE)

@@ -5,6 +5,7 @@ from typing import Any
 
 from megaplug.errors import ExportError
 from megaplug.export.gguf.architectures.base import Architecture
+from megaplug.export.gguf.architectures.deci import SIZES, Deci
 from megaplug.export.gguf.architectures.gemma import Gemma2, Gemma3
 from megaplug.export.gguf.architectures.gpt2 import Gpt2
 from megaplug.export.gguf.architectures.k2_horizon import K2Horizon
@@ -41,6 +42,9 @@ def choose(config: Any, wanted: str, added_biases: bool = False) -> Choice:
         raise ExportError(
             f"only {', '.join(sorted(NATIVE))} models export, not {config.model_type}"
         )
+    if getattr(config, SIZES, None) and wanted != "k2-horizon":
+        uneven = "its layers differ in size" if wanted == "both" else None
+        return Choice(Deci(config, added_biases), why_not_beside=uneven)
     if wanted == "k2-horizon" or adapter is K2Horizon:
         return Choice(K2Horizon(config, added_biases))
     try:

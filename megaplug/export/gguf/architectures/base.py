@@ -15,7 +15,7 @@ from megaplug.errors import ExportError
 from megaplug.export.gguf.architectures import rope
 from megaplug.export.gguf.transforms import Transform
 
-Metadata = dict[str, bool | int | float | str]
+Metadata = dict[str, Any]  # a bool, an int, a float, a str, or a list of an int for each layer
 
 MAX_LAYERS, MAX_EXPERTS = 512, 1024  # llama.cpp's
 TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")  # three spellings of one function
@@ -81,6 +81,10 @@ class Architecture:
         match: Any = _WEIGHT.fullmatch(weight)
         block = f"blk.{match['layer']}." if match["layer"] else ""
         return f"{block}{self.modules[match['module']]}.{match['kind']}"
+
+    def omits(self, tensor_name: str) -> bool:
+        """Whether the file lacks this tensor, which then has no part in the model's result."""
+        return False
 
     def transform(self, tensor_name: str) -> Transform:
         """How the file's tensor of this name differs from the model's."""

@@ -1,0 +1,122 @@
+"""Decides what `export.gates=prune` removes. The recovery then heals what is left.
+
+A model's gates propose one plan, and measuring the harm gives another. The one that moves the
+model's predictions less is taken. The first rank decides, and leaves its result in the workspace.
+"""
+
+import itertools
+import json
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from megaplug.attachment import model_folder
+from megaplug.base import distributed
+from megaplug.base.atomic import atomic_write
+from megaplug.data.batches import Batch, own_micro_batches, sample_batch
+from megaplug.data.sequences import TokenSequence
+from megaplug.export import damage, narrowing, pruning
+from megaplug.export.narrowing import Narrowing
+from megaplug.export.saved import SavedModel
+from megaplug.jobs.context import JobContext
+from megaplug.jobs.recovery.choosing import Starts
+from megaplug.jobs.recovery.workspace import Workspace
+from megaplug.models.structure import find_branches
+
+log = logging.getLogger(__name__)
+
+PROBE_TOKENS = {"cpu": 256, "cuda": 4096}  # each branch is one pass over these
+
+
+def prune(
+    context: JobContext,
+    starts: Starts,
+    text: Sequence[TokenSequence],
+    workspace: Workspace,
+    device: torch.device,
+) -> tuple[Starts, dict[str, Any]]:
+    """Returns the starts as they are pruned, and the metrics. Every rank must call it."""
+    result, cuts = workspace.path / "pruning.json", Narrowing(workspace.path / "cuts.safetensors")
+
+    def decide() -> Any:
+        if not result.exists():
+            metrics = _decide(context, starts.best, text, cuts, device)
+            with atomic_write(result) as temporary:
+                temporary.write_text(json.dumps(metrics))
+        return json.loads(result.read_bytes())
+
+    metrics = distributed.broadcast(decide)
+    if layers := metrics.get("export/pruned_layers"):
+        log.info("Removing layers %s, by %s.", layers, metrics["export/pruned_by"])
+        forms = {form: form.changed(removed_layers=layers) for form in vars(starts).values()}
+        return Starts(**{name: forms[form] for name, form in vars(starts).items()}), metrics
+    log.info(
+        "Removing %.1f%% of the blocks' weights, by %s.",
+        *(100 * metrics["export/pruned_share"], metrics["export/pruned_by"]),
+    )
+    refitted = starts.best.changed(narrowing=cuts)  # the cuts fit no other form
+    return Starts(refitted, refitted, refitted), metrics
+
+
+def _decide(
+    context: JobContext,
+    form: SavedModel,
+    text: Sequence[TokenSequence],
+    cuts: Narrowing,
+    device: torch.device,
+) -> dict[str, Any]:
+    log.info("Measuring what the model can best do without.")
+    options, gates = context.job.export, model_folder.saved_gates(form.arguments)
+    budget = None if gates is None else gates.config.budget_end
+    use = None if gates is None else model_folder.saved_use(gates)
+    with form.running(device) as model:
+        probe = damage.Probe(model, sample_batch(text, PROBE_TOKENS[device.type], device))
+        if not narrowing.applies(options, form.config):
+            return _choose_layers(
+                probe, use, pruning.layers_to_remove(options, form.config, budget)
+            )
+        batches = own_micro_batches(text, context.micro_batch_size, device)
+        return _choose_units(probe, use, pruning.share_to_remove(options, budget), batches, cuts)
+
+
+def _choose_layers(probe: damage.Probe, use: list[float] | None, count: int) -> dict[str, Any]:
+    model, plans = probe.model, {}
+    if use is not None:
+        names = [branch.name for branch in find_branches(model)]
+        plans["gates"] = pruning.least_used(model, dict(zip(names, use, strict=True)), count)
+    plans["damage"] = damage.least_needed_layers(probe, count)
+    best = min(plans, key=lambda by: probe.divergence(damage.without_layers(model, plans[by])))
+    return {"export/pruned_layers": plans[best], "export/pruned_by": best}
+
+
+def _choose_units(
+    probe: damage.Probe,
+    use: list[float] | None,
+    share: float,
+    batches: Sequence[Batch],
+    file: Narrowing,
+) -> dict[str, Any]:
+    units = narrowing.units_of(probe.model)
+    curves = {} if use is None else {"gates": damage.curves_from_gates(units, use)}
+    curves["damage"] = damage.damage_curves(probe, units, batches)
+    plans = {by: damage.plan(units, own, share) for by, own in curves.items()}
+    cuts: dict[str, list[Any]] = {by: [] for by in plans}
+    for at, (one, steps) in enumerate(damage.each_branchs_cuts(probe.model, units, batches)):
+        wanted = {by: one.choices.index(counts[at]) for by, counts in plans.items()}
+        for step, cut in itertools.islice(enumerate(steps), 1, 1 + max(wanted.values())):
+            for by in (by for by in plans if wanted[by] == step):
+                cuts[by].append((one, cut))
+    harms = {by: probe.divergence([damage.with_cut(*two) for two in cuts[by]]) for by in plans}
+    for by, harm in harms.items():
+        log.info("Pruning by %s gives a KL divergence of %.3f, before healing.", by, harm)
+    best = min(harms, key=harms.__getitem__)
+    chosen = {one.branch.name: (cut.kept.cpu(), cut.weight.cpu()) for one, cut in cuts[best]}
+    file.write(plans[best], chosen)
+    return {
+        "export/pruned_share": narrowing.removed_share(units, plans[best]),
+        "export/pruned_key_value_heads": plans[best][::2],
+        "export/pruned_mlp_widths": plans[best][1::2],
+        "export/pruned_by": best,
+    }
