@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import fp8_quality, generation, loss, page, sampler, skipping, step
+from benchmarks import fp8_quality, generation, loss, page, sampler, step
 from benchmarks.shapes import Shapes, write_text
 from benchmarks.timing import Results, isolated
 
@@ -30,7 +30,6 @@ PARTS: dict[str, Callable[[Shapes, Path], Results]] = {
     "moe": lambda shapes, folder: step.measure("moe", shapes, folder),
     "mova": lambda shapes, folder: step.measure("mova", shapes, folder),
     "generation": lambda shapes, _: generation.measure(shapes),
-    "skipping": lambda shapes, _: isolated(skipping.measure, shapes),
     "fp8": fp8_quality.measure,
 }
 

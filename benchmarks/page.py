@@ -92,23 +92,7 @@ def _fp8(rows: Results) -> str:
     )
 
 
-def _skipping(rows: Results) -> str:
-    return _table(
-        ("Tokens/s", "Ungated", "Gated", "Ratio", "Share kept"),
-        (
-            (
-                name,
-                *(f"{row[model]:,.0f}" for model in ("ungated", "gated")),
-                f"{row['gated'] / row['ungated']:.3f}",
-                f"{row['kept']:.3f}",
-            )
-            for name, row in rows.items()
-        ),
-    )
-
-
 _TABLES = {"sampler": _sampler, "loss": _loss, "generation": _generation, "fp8": _fp8}
-_TABLES["skipping"] = _skipping
 _TABLES |= dict.fromkeys(("dense", "moe", "mova"), _step)
 
 

@@ -59,7 +59,6 @@ class Shapes:
     timed_steps: int = 24
     sampler_batches: tuple[int, ...] = (1, 64, 256, 1024)
     generation_batches: tuple[int, ...] = (1, 64)
-    skipping_batches: tuple[int, ...] = (1, 4, 64)
     prompt_tokens: int = 128
     new_tokens: int = 256
 

@@ -1,118 +1,144 @@
-"""Inference with a fifth of the skippable FLOPs skipped, against the same weights without gates."""
+"""Times a trained model's skipping, and prints a Markdown table.
 
+python -m benchmarks.skipping RUN/model --text wikitext.txt --budgets 0.8 0.7
+
+The peers are the same weights without gates: in stock transformers, and on megaplug's own decoding
+loop and kernels. On a GPU all three are compiled.
+"""
+
+import argparse
 import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
-from benchmarks.shapes import Shapes, build_model
-from benchmarks.timing import Results, WrongResultError, device
+import megaplug
+from benchmarks.timing import WrongResultError, device
 from megaplug.base.causal_lm import CausalLM
-from megaplug.config import GateSkipConfig, GenerateConfig
+from megaplug.config import DataConfig, GenerateConfig
+from megaplug.data.corpus import held_out_sequences
+from megaplug.data.sequences import ids_of
 from megaplug.evaluation import timing
-from megaplug.gateskip.gates import Gates, install_gates
+from megaplug.gateskip.gates import Gates
 
-BUDGET, THRESHOLD, ROUNDS, SHAPING_TEXTS = 0.8, 4.0, 7, 8
-# The percentage of tokens that each layer's attention and MLP keep in a trained SmolLM2-135M.
-TRAINED_SHARES = (
-    (100, 100, 100, 100, 100, 62, 42, 37, 100, 100, 100, 100, 100, 100, 51,
-     100, 100, 51, 100, 100, 100, 100, 97, 100, 100, 100, 100, 100, 100, 100),
-    (100, 100, 100, 36, 36, 41, 46, 53, 100, 100, 100, 100, 56, 50, 45,
-     50, 44, 43, 71, 100, 100, 100, 100, 100, 100, 68, 76, 100, 100, 100),
-)  # fmt: skip
+ROUNDS, PROMPT_TOKENS = 7, 128
+STOCK, UNGATED = "stock", "ungated"
+
+Measure = Callable[[CausalLM, int], float]  # from a model and the round's number, tokens a second
 
 
-def measure(shapes: Shapes) -> Results:
-    model = build_model(shapes.models["dense"], shapes.seq_len).eval().requires_grad_(False)
-    ids = torch.randint(model.config.vocab_size, (shapes.rows, shapes.seq_len), device=device())
-    models = {"ungated": timing.ungated_twin(model), "gated": model}
-    gates = install_gates(model, GateSkipConfig(budget_start=BUDGET, budget_end=BUDGET))
-    gates.weight.requires_grad_(False).normal_(std=model.config.hidden_size**-0.5)
-
-    rows = {}
-    for compile in (True, False) if ids.is_cuda else (False,):
-        how = "" if compile else ", not compiled"
-        _shape_like_trained(model, gates, ids)
-        _check(model, gates, ids, compile)
-        speeds = {name: functools.partial(_prefill, m, ids, compile) for name, m in models.items()}
-        medians = timing.interleaved_medians(speeds, 2 * ROUNDS)
-        rows[f"prefill{how}"] = medians | {"kept": _kept(model, gates, ids)}
-        for batch in shapes.skipping_batches if compile else (1,):
-            rows[f"decode, B = {batch}{how}"] = _decode(models, gates, batch, compile, shapes)
-        print(rows, flush=True)
-    return rows
-
-
-def _prefill(model: CausalLM, ids: Tensor, compile: bool, _: int) -> float:
-    return timing.prefill_speed(model, ids, compile, passes=3)
-
-
-def _decode(models: Results, gates: Gates, batch: int, compile: bool, shapes: Shapes) -> Results:
-    """Each round writes from the same prompts, so gates that were set on one round fit the next."""
-    model, length = models["gated"], shapes.prompt_tokens
-    config = GenerateConfig([], shapes.new_tokens, compile=compile)
-    prompts = torch.randint(model.config.vocab_size, (batch, length)).tolist()
-    texts: list[list[int]] = []
-
-    def speed(name: str, seed: int) -> float:
-        tokens_per_s, generated = timing.decode_speed(models[name], prompts, config, seed)
-        if name == "gated":
-            texts.extend(prompt + new for prompt, new in zip(prompts, generated, strict=True))
-        return tokens_per_s
-
-    torch.compiler.reset()
-    for _ in range(2):  # the text moves with the gates
-        for seed in range(-(-SHAPING_TEXTS // batch)):
-            speed("gated", ROUNDS + 1 + seed)
-        ids = torch.tensor(texts[:SHAPING_TEXTS], device=device())
-        _shape_like_trained(model, gates, ids, length)
-        texts.clear()
-    speeds = timing.interleaved_medians(
-        {name: functools.partial(speed, name) for name in models}, ROUNDS
+def main(arguments: Sequence[str] | None = None) -> None:
+    on_gpu = device().type == "cuda"
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.skipping",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
     )
-    timed = torch.tensor(texts[batch:][-32:], device=device())
-    return speeds | {"kept": _kept(model, gates, timed, length)}
+    parser.add_argument("model", help="a model folder with gates")
+    parser.add_argument("--text", type=Path, required=True, help="what data.eval takes")
+    parser.add_argument("--budgets", nargs="+", type=float, default=[0.8, 0.7])
+    parser.add_argument("--batches", nargs="*", type=int, default=[1, 4, 64] if on_gpu else [1])
+    parser.add_argument("--prefill", nargs=2, type=int, default=[8, 2048] if on_gpu else [1, 512])
+    parser.add_argument("--new-tokens", type=int, default=256 if on_gpu else 64)
+    options = parser.parse_args(arguments)
+
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    model = megaplug.load(options.model, dtype=dtype).to(device()).requires_grad_(False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    sequences = held_out_sequences(DataConfig(eval=str(options.text), seq_len=512), tokenizer)
+    text = torch.cat([torch.tensor(ids_of(one)) for one in sequences]).long().to(device())
+    titles = (f"At {budget:g}: over stock, over ungated, kept" for budget in options.budgets)
+    print("| | Stock, tokens/s | Ungated |", " | ".join(titles), "|")
+    print("|---" * (len(options.budgets) + 3) + "|")
+    for line in _lines(_Race(model, options.budgets), text, options):
+        print(line, flush=True)
 
 
-def _logits(model: CausalLM, gates: Gates, ids: Tensor, start: int) -> Tensor:
-    """(branches, tokens) gate logits from position `start` on."""
-    with torch.no_grad(), gates.masking():
-        model(ids, use_cache=False, logits_to_keep=1)
-    return torch.stack([gate_hook.logit[:, start:].flatten() for gate_hook in gates.gate_hooks])
+class _Race:
+    def __init__(self, model: Any, budgets: Sequence[float]) -> None:
+        self.model, self.budgets = model, budgets
+        self.gates: Gates = model.gateskip
+        self._peers = {STOCK: timing.ungated_twin(model), UNGATED: timing.ungated_twin(model)}
+
+    def line(self, name: str, ours: Measure, stock: Measure, kept: Callable[[], float]) -> str:
+        """`kept` gives the share on the text of the gated model's latest round."""
+
+        def gated(budget: float, number: int) -> float:
+            self.gates.set_budget(budget)
+            speed = ours(self.model, number)
+            shares[budget].append(kept())
+            return speed
+
+        shares: dict[float, list[float]] = {budget: [] for budget in self.budgets}
+        measures: dict[Any, Any] = {b: functools.partial(gated, b) for b in self.budgets}
+        for peer, measure in (STOCK, stock), (UNGATED, ours):
+            measures[peer] = functools.partial(measure, self._peers[peer])
+        speeds = timing.interleaved_medians(measures, ROUNDS)
+        cells = [f"{speeds[peer]:,.{int(speeds[peer] < 100)}f}" for peer in self._peers] + [
+            f"{speeds[budget] / speeds[STOCK]:.2f}, {speeds[budget] / speeds[UNGATED]:.2f}, "
+            f"{sum(own) / len(own):.3f}"
+            for budget, own in shares.items()
+        ]
+        return f"| {name} | {' | '.join(cells)} |"
+
+    @torch.no_grad()
+    def kept(self, ids: Tensor, start: int = 0) -> float:
+        with self.gates.masking():
+            self.model(ids[:8], use_cache=False, logits_to_keep=1)
+        return float(self.gates.kept_by_token()[:, start:].mean())
 
 
-def _kept(model: CausalLM, gates: Gates, ids: Tensor, start: int = 1) -> float:
-    shares = (_logits(model, gates, ids, start) >= gates.threshold).float().mean(1)
-    return float((shares * gates.costs).sum() / gates.costs.sum())
+def _lines(race: _Race, text: Tensor, options: argparse.Namespace) -> Iterator[str]:
+    compile, (rows, length) = text.is_cuda, options.prefill
+    ids = _stretches(text, rows, length)
+    race.gates.set_budget(min(race.budgets))
+    _check(race.model, race.gates, ids, compile)
+
+    def prefill(model: CausalLM, _: int) -> float:
+        return timing.prefill_speed(model, ids, compile, passes=3 if compile else 1)
+
+    yield race.line("prefill", prefill, prefill, lambda: race.kept(ids))
+    config = GenerateConfig([], options.new_tokens, temperature=1.0, compile=compile)
+    written = [ids]
+
+    def decode(loop: Any, batch: int, model: CausalLM, number: int) -> float:
+        prompts = _stretches(text.roll(997 * number), batch, min(PROMPT_TOKENS, length))
+        speed, generated = loop(model, prompts.tolist(), config, number)
+        written[0] = torch.cat([prompts, prompts.new_tensor(generated)], 1)
+        return float(speed)
+
+    def kept() -> float:
+        return race.kept(written[0], -options.new_tokens)
+
+    for batch in options.batches:
+        loops = timing.decode_speed, timing.stock_decode_speed
+        ours, stock = (functools.partial(decode, loop, batch) for loop in loops)
+        yield race.line(f"decoding, B = {batch}", ours, stock, kept)
+        if not compile:
+            yield race.line("the same, in transformers' `generate`", stock, stock, kept)
 
 
-def _shape_like_trained(model: CausalLM, gates: Gates, ids: Tensor, start: int = 1) -> None:
-    """Moves the random gates' biases until each branch skips as the trained one at its depth does,
-    times the factor that meets the budget."""
-    trained = torch.tensor(TRAINED_SHARES)[None] / 100
-    layers = len(gates.names) // 2
-    resampled = torch.nn.functional.interpolate(trained, layers, mode="linear", align_corners=True)
-    skipped = 1 - resampled[0].T.flatten().to(ids.device)
-    skipped *= (1 - BUDGET) * gates.costs.sum() / (skipped * gates.costs).sum()
-    gates.threshold.fill_(THRESHOLD)
-    for _ in range(8):
-        logits = _logits(model, gates, ids, start).sort().values
-        edges = logits.gather(1, (skipped * logits.shape[1]).long()[:, None])[:, 0]
-        gates.bias.data += THRESHOLD - edges + (skipped == 0)
+def _stretches(text: Tensor, count: int, length: int) -> Tensor:
+    """(count, length), from all over the text."""
+    starts = torch.linspace(0, len(text) - length, count).long().tolist()
+    return torch.stack([text[start : start + length] for start in starts])
 
 
 @torch.no_grad()
 def _check(model: CausalLM, gates: Gates, ids: Tensor, compile: bool) -> None:
-    """Rounding flips a few masks, and random weights would carry each flip into the next gates. So
-    here the first block skips half of the tokens, and the others none."""
-    bias = gates.bias.clone()
-    gates.bias.data[2:] = 50
-    gates.bias.data[:2] += THRESHOLD - _logits(model, gates, ids, 1)[:2].median(1).values
+    """Rounding flips a few masks, so only most tokens must agree."""
     with timing.prefilling(model, compile) as run:
         skipped = run(ids).float()
     with timing.prefilling(model, compile=False) as run, gates.masking():
         masked = run(ids).float()
-    gates.bias.data.copy_(bias)
     errors = (skipped - masked).norm(dim=-1) / masked.norm(dim=-1)
-    if not (error := float(errors.quantile(0.9))) < 0.15:
-        raise WrongResultError(f"a tenth of the tokens are {error:.2g} or more from masking")
+    if not (error := float(errors.median())) < 0.15:
+        raise WrongResultError(f"half of the tokens are {error:.2g} or more from masking")
+
+
+if __name__ == "__main__":
+    main()

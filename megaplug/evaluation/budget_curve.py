@@ -17,7 +17,7 @@ from megaplug.models.structure import find_branches
 
 ROUNDS = 15
 PROMPT_TOKENS = TIMED_TOKENS = 32
-UNGATED = "ungated"
+UNGATED, STOCK = "ungated", "stock"  # the same weights on our decoding loop, and on transformers'
 
 
 def budget_curve(
@@ -72,6 +72,9 @@ def _speeds(
             gates.set_budget(budget)
         return measure(ungated if budget is None else model, number)
 
+    def stock(one: Any, seed: int) -> float:
+        return timing.stock_decode_speed(one, [prompt], config, seed)[0]
+
     measures: dict[str, Callable[[Any, int], float]] = {
         "prefill": lambda one, _: timing.prefill_speed(one, ids, config.compile),
         "decode": lambda one, seed: timing.decode_speed(one, [prompt], config, seed)[0],
@@ -83,5 +86,7 @@ def _speeds(
             f"curve/{name}/{work}_tokens_per_s": functools.partial(at, budget, measure)
             for name, budget in points.items()
         }
+        if work == "decode":
+            turns[f"curve/{STOCK}/decode_tokens_per_s"] = functools.partial(at, None, stock)
         metrics |= timing.interleaved_medians(turns, ROUNDS)
     return metrics

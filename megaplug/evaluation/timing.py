@@ -71,6 +71,32 @@ def decode_speed(
     return tokens / (now_s(model.device) - began[0]), generated
 
 
+def stock_decode_speed(
+    model: Any, prompts: list[list[int]], config: GenerateConfig, seed: int
+) -> tuple[float, list[list[int]]]:
+    """The same in transformers' own `generate`, which compiles when its cache is static."""
+    ids, times = torch.tensor(prompts, device=model.device), list[float]()
+
+    def start_clock(so_far: Tensor, logits: Tensor) -> Tensor:
+        if so_far.shape[1] == ids.shape[1] + UNTIMED_STEPS - 1:
+            times.append(now_s(model.device))
+        return logits
+
+    settings: dict[str, Any] = {"do_sample": config.temperature > 0, "pad_token_id": 0}
+    settings |= {"max_new_tokens": config.max_new_tokens, "eos_token_id": None}
+    if config.temperature:
+        settings |= {"temperature": config.temperature, "min_p": config.min_p, "top_k": None}
+    if config.compile:
+        settings["cache_implementation"] = "static"
+    with torch.random.fork_rng(devices=[model.device] if ids.is_cuda else []):
+        torch.manual_seed(seed)
+        whole = model.generate(
+            ids, attention_mask=torch.ones_like(ids), logits_processor=[start_clock], **settings
+        )
+    tokens = len(prompts) * (config.max_new_tokens - UNTIMED_STEPS)
+    return tokens / (now_s(model.device) - times[0]), whole[:, ids.shape[1] :].tolist()
+
+
 def interleaved_medians(
     measures: Mapping[Name, Callable[[int], float]], rounds: int
 ) -> dict[Name, float]:

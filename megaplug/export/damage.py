@@ -95,7 +95,7 @@ def damage_curves(probe: Probe, units: Sequence[Units], batches: Sequence[Batch]
         errors, scale = [], 0.0
         for at, cut in enumerate(cuts):
             errors.append(cut.error)
-            if at == len(one.choices) // 2 and cut.error:
+            if at >= len(one.choices) // 2 and cut.error and not scale:
                 scale = max(probe.divergence([with_cut(one, cut)]), 1e-9) / cut.error
         curves.append(scale * torch.tensor(errors, dtype=torch.float64))
     return curves

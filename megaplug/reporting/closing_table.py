@@ -180,11 +180,14 @@ def _budget_curve(summary: Mapping[str, Any]) -> Iterator[Line]:
                 summary[point + name] / summary["curve/ungated/" + name]
                 for name in ("prefill_tokens_per_s", "decode_tokens_per_s")
             )
+            stock = summary.get("curve/stock/decode_tokens_per_s")
+            over_stock = stock and summary[point + "decode_tokens_per_s"] / stock
             yield (
                 point.split("/")[1],
                 f"perplexity {summary[key]:.2f}, kept {summary[point + 'kept']:.3f}, "
                 f"{summary[point + 'flops']:.2f} x the FLOPs; "
-                f"prefill {prefill:.2f} x and decoding {decode:.2f} x as fast",
+                f"prefill {prefill:.2f} x and decoding {decode:.2f} x as fast"
+                + (f", or {over_stock:.2f} x transformers' generate" if stock else ""),
             )
 
 

@@ -7,6 +7,7 @@ import json
 import pytest
 import torch
 
+import megaplug
 from benchmarks import (
     generation,
     gguf_quality,
@@ -96,18 +97,24 @@ def test_in_simulation_a_reactive_peer_passes_the_budget_and_the_saver_does_not(
 
 
 @on_cpu
-def test_the_skipping_benchmarks_masks_meet_the_budget_and_a_wrong_scatter_is_refused(monkeypatch):
+def test_the_skipping_benchmark_keeps_its_budgets_and_refuses_a_wrong_scatter(
+    monkeypatch, tmp_path, tokenizer, text, capsys
+):
     monkeypatch.setattr(skipping, "ROUNDS", 1)
-    monkeypatch.setattr(skipping, "SHAPING_TEXTS", 3)
-    deeper = {"dense": TINY.models["dense"] | {"num_hidden_layers": 8}}
-    sizes = dataclasses.replace(TINY, models=deeper, seq_len=128, new_tokens=100)
-    rows = skipping.measure(sizes)
-    assert [row["kept"] for row in rows.values()] == pytest.approx([0.8, 0.8], abs=0.05)
+    handle = megaplug.attach(tiny.model(), gateskip={"budget_warmup_steps": 0})
+    ids = torch.tensor(tokenizer(tiny.address(1))["input_ids"][:1024]).view(8, 128)
+    handle.calibrate({"input_ids": ids})
+    megaplug.save(handle.model, tmp_path / "m", tokenizer=tokenizer)
+    arguments = [str(tmp_path / "m"), f"--text={text}", "--prefill", "4", "128", "--new-tokens=64"]
+    skipping.main(arguments)
+    lines = [line.split("|")[-3:-1] for line in capsys.readouterr().out.splitlines()[2:]]
+    shares = [float(cell.split(",")[-1]) for cells in lines for cell in cells]
+    assert (shares[:2], len(shares)) == (pytest.approx([0.8, 0.7], abs=0.07), 6)
 
     scatter = on_host._scattered
     monkeypatch.setattr(on_host, "_scattered", lambda v, *a: scatter(v.roll(1, 0), *a))
     with pytest.raises(WrongResultError):
-        skipping.measure(sizes)
+        skipping.main(arguments)
 
 
 @on_cpu

@@ -107,4 +107,6 @@ def _encoded(layout: Layout, key: str, quantizer: Quantizer) -> npt.NDArray[Any]
     if is_plain or kind not in GRIDS:
         return gguf.quantize(weight.numpy(), gguf.GGMLQuantizationType[kind])
     importance = (quantizer.importance or {}).get(layout.parts[key].parameter)
+    if importance is not None:  # a pruned matrix has lost its last columns
+        importance = importance[: weight.shape[-1]]
     return quantize(weight.to(quantizer.device), GRIDS[kind], importance).cpu().numpy()
