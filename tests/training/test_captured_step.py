@@ -38,6 +38,7 @@ from tests.training.test_fp8 import wide_model
 from tests.training.test_speed import MODELS, SAMPLED
 
 STEPS, SEQ_LEN = 14, 128
+STAND_INS = {"stand_in_share": 0.2, "steadiness": 50}
 DESCRIBED = {"rows_done": 0, "config": {}, "data": {}, "figures": {}}
 
 
@@ -92,7 +93,7 @@ def run(
 ):
     torch.manual_seed(0)
     model, device = build(), torch.device("cuda", 0)
-    gates = GateSkipConfig(budget_warmup_steps=7, noise_steps=5, **SAMPLED)
+    gates = GateSkipConfig(budget_warmup_steps=7, noise_steps=5, **SAMPLED, **STAND_INS)
     loss = LossArguments("per_token_loss", **loss)
     handle = attach(model, gateskip=gates, chunk_loss=ChunkLossPlanConfig(chunk_size=96), loss=loss)
     if lora:
