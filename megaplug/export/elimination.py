@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Of the mean second moment, added to each: a floor, and as much as so many tokens would add.
+# Of the median second moment, added to each: a floor, and as much as so many tokens would add.
 LEAST_DAMPING, DAMPING_TOKENS = 0.003, 200
 
 
@@ -28,7 +28,7 @@ def cuts_of(
     `moments` is the (inputs, inputs) mean of x x^T, and each unit is so many `channels` in a row.
     """
     weight, damped, error = weight.double(), moments.double().clone(), 0.0
-    damping = (LEAST_DAMPING + DAMPING_TOKENS / tokens) * damped.diagonal().mean()
+    damping = (LEAST_DAMPING + DAMPING_TOKENS / tokens) * damped.diagonal().median()
     damped.diagonal().add_(damping + 1e-30)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped))
     kept = torch.arange(weight.shape[1] // channels, device=weight.device)

@@ -4,6 +4,7 @@ A model's gates propose one plan, and measuring the harm gives another. The one 
 model's predictions less is taken. The first rank decides, and leaves its result in the workspace.
 """
 
+import dataclasses
 import itertools
 import json
 import logging
@@ -16,29 +17,37 @@ from megaplug.attachment import model_folder
 from megaplug.base import distributed
 from megaplug.base.atomic import atomic_write
 from megaplug.data.batches import Batch, own_micro_batches, sample_batch
-from megaplug.data.sequences import TokenSequence
+from megaplug.data.general import general_sequences
+from megaplug.data.sequences import TokenSequence, evenly_spaced
 from megaplug.export import damage, narrowing, pruning
 from megaplug.export.narrowing import Narrowing
 from megaplug.export.saved import SavedModel
-from megaplug.jobs.context import JobContext
+from megaplug.jobs.context import JobContext, max_positions
 from megaplug.jobs.recovery.choosing import Starts
+from megaplug.jobs.recovery.teacher import Teacher
+from megaplug.jobs.recovery.texts import ExportTexts
 from megaplug.jobs.recovery.workspace import Workspace
+from megaplug.jobs.recovery.writing import PADDING
 from megaplug.models.structure import find_branches
 
 log = logging.getLogger(__name__)
 
+LENGTH = {"cpu": 128, "cuda": 512}  # of a sequence. In short ones, heads look needless.
 PROBE_TOKENS = {"cpu": 256, "cuda": 4096}  # each branch is one pass over these
+ADDED_TOKENS = {"cpu": 6144, "cuda": 65536}  # of general text, and of the model's own writing
 
 
 def prune(
     context: JobContext,
     starts: Starts,
-    text: Sequence[TokenSequence],
+    texts: ExportTexts,
     workspace: Workspace,
     device: torch.device,
 ) -> tuple[Starts, dict[str, Any]]:
     """Returns the starts as they are pruned, and the metrics. Every rank must call it."""
     result, cuts = workspace.path / "pruning.json", Narrowing(workspace.path / "cuts.safetensors")
+
+    text = [] if workspace.has(result) else _varied_text(context, starts.best, texts, device)
 
     def decide() -> Any:
         if not result.exists():
@@ -60,6 +69,25 @@ def prune(
     return Starts(refitted, refitted, refitted), metrics
 
 
+def _varied_text(
+    context: JobContext, form: SavedModel, texts: ExportTexts, device: torch.device
+) -> list[TokenSequence]:
+    """Whatever one kind of text leaves idle would be removed, so it is three kinds in like
+    parts."""
+    data, tokens = context.job.data, ADDED_TOKENS[device.type]
+    length = min(
+        LENGTH[device.type], data.seq_len, max_positions(form.meta_model()) or data.seq_len
+    )
+    shape = context.tokenizer, length, tokens, form.config.vocab_size
+    writer = Teacher(context.with_job(data=dataclasses.replace(data, seq_len=length)), form)
+    written = writer.write(tokens // length, texts.calibrating, device)
+    return [
+        *general_sequences("calibrating", *shape),
+        *(row[row != PADDING] for row in written),
+        *(sequence[:length] for sequence in evenly_spaced(texts.own, tokens // length)),
+    ]
+
+
 def _decide(
     context: JobContext,
     form: SavedModel,
@@ -71,8 +99,9 @@ def _decide(
     options, gates = context.job.export, model_folder.saved_gates(form.arguments)
     budget = None if gates is None else gates.config.budget_end
     use = None if gates is None else model_folder.saved_use(gates)
+    sample = sample_batch(text, PROBE_TOKENS[device.type], device, LENGTH[device.type])
     with form.running(device) as model:
-        probe = damage.Probe(model, sample_batch(text, PROBE_TOKENS[device.type], device))
+        probe = damage.Probe(model, sample)
         if not narrowing.applies(options, form.config):
             return _choose_layers(
                 probe, use, pruning.layers_to_remove(options, form.config, budget)

@@ -84,7 +84,7 @@ def recover(
     starts = choosing.choose_starts(context, saved, texts.choosing, device)
     whole, metrics = starts.best, dict[str, Any]()
     if workspace and options.gates == "prune":
-        starts, metrics = prune(context, starts, texts.calibrating, workspace, device)
+        starts, metrics = prune(context, starts, texts, workspace, device)
         context.stopwatch.lap("pruning")
     importance = None
     if options.lossy_dtypes:

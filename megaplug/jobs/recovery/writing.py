@@ -46,7 +46,10 @@ def write_text(
     mine = np.arange(count)[distributed.rank() :: distributed.world_size()]
     write = _Writer(context, model, count, random)
 
-    starts = [[*opening, int(word)] for word in random.choice(words, (mine >= chats).sum())]
+    words = random.choice(words, (mine >= chats).sum())
+    if job.export.gates == "prune":  # which removes whatever its text leaves idle, such as sums
+        words[1::2] = random.integers(len(tokenizer), size=len(words) // 2)
+    starts = [[*opening, int(word)] for word in words]
     sequences = write.chats(len(mine) - len(starts)) + write.to_full_length(starts)
     tokens = np.zeros((count, seq_len), np.int32)
     for at, sequence in zip(mine, sequences, strict=True):
