@@ -6,7 +6,6 @@ defaults:
   - _self_
 
 gateskip:
-  freeze_model: false
   distill_weight: 0.0
   budget_start: 1.0
   budget_warmup_steps: ${share_of:0.4,${train.steps}}

@@ -42,7 +42,8 @@ class GateSkipConfig(Section):
     kept branch is not scaled. An MLP's has this share of its FLOPs, with at most 1,024 neurons.
     Gates that came with the model keep what they have."""
     freeze_model: bool = False
-    """Trains only the gates, their stand-ins and any LoRA adapters. A new model is not frozen."""
+    """Trains only the gates, their stand-ins and any LoRA adapters. It has no effect on a new
+    model, or without stand-ins, where the weights must learn to make up for skipping."""
     steadiness: float = option(0.0, at_least=0)
     """With sampled masks, how strongly each document is [held to the budget](gateskip.md#training),
     so that it holds on other text too."""

@@ -6,7 +6,7 @@ for a weight is least.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,36 +14,17 @@ import torch
 from torch import Tensor
 
 from megaplug.base.causal_lm import CausalLM
+from megaplug.data.batches import without_labels
 from megaplug.export.elimination import Cut, cuts_of
 from megaplug.export.narrowing import Units, removed_share
 from megaplug.models.modes import evaluating
+from megaplug.models.probe import Hook, Probe
 from megaplug.models.structure import find_branches
 
 Batch = Mapping[str, Any]
-Hook = tuple[Any, Callable[..., Any]]  # a module, and a forward hook for it
 
 MOMENTS_BYTES = {"cpu": 2**30, "cuda": 2**32}  # that one pass over the text may fill
 LAYER_ROUNDS = 3  # two neighbours may each be needless, and yet not both
-
-
-class Probe:
-    """Tells how far a change moves a model's predictions on one batch."""
-
-    def __init__(self, model: CausalLM, batch: Batch) -> None:
-        self.model, self._batch = model, batch
-        self._whole = self._log_probabilities()
-
-    def divergence(self, hooks: Sequence[Hook]) -> float:
-        with ExitStack() as stack:
-            for module, hook in hooks:
-                stack.enter_context(module.register_forward_hook(hook))
-            gaps = (self._whole - self._log_probabilities()).nan_to_num()
-        return float((self._whole.exp() * gaps).sum(-1).mean())
-
-    def _log_probabilities(self) -> Any:
-        with evaluating(self.model):
-            logits = _forward(self.model, self._batch).logits
-        return logits[self._batch["attention_mask"].bool()].float().log_softmax(-1)
 
 
 def without_layers(model: CausalLM, layers: Sequence[int]) -> list[Hook]:
@@ -67,8 +48,7 @@ def least_needed_layers(probe: Probe, count: int) -> list[int]:
 def with_cut(units: Units, cut: Cut) -> Hook:
     def run_cut(layer: Any, args: Any, output: Tensor) -> Tensor:
         inputs = args[0].unflatten(-1, (units.count, -1))[..., cut.kept, :].flatten(-2)
-        bias = layer.bias if len(cut.kept) else None
-        return torch.nn.functional.linear(inputs, cut.weight, bias)
+        return torch.nn.functional.linear(inputs, cut.weight, layer.bias)
 
     return units.last, run_cut
 
@@ -141,13 +121,8 @@ def _moments(
             for one in units:
                 hook = functools.partial(add, batch["attention_mask"].bool())
                 stack.enter_context(one.last.register_forward_hook(hook))
-            _forward(model, batch, logits_to_keep=1)
+            model(**without_labels(batch), use_cache=False, logits_to_keep=1)
     return sum(int(batch["attention_mask"].sum()) for batch in batches), found
-
-
-def _forward(model: CausalLM, batch: Batch, **options: Any) -> Any:
-    inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-    return model(**inputs, use_cache=False, **options)
 
 
 def _zeroed(_: Any, args: Any, output: Any) -> None:

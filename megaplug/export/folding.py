@@ -13,7 +13,6 @@ from torch import Tensor
 from megaplug.attachment.model_folder import Constants
 from megaplug.base.causal_lm import CausalLM
 from megaplug.errors import ExportError
-from megaplug.gateskip.gates import gates_of, remove_gates
 from megaplug.models.structure import find_branches
 
 # The weight and bias of whatever writes a branch's output, every expert's included.
@@ -60,20 +59,6 @@ def _scales(model: CausalLM, constants: Constants) -> dict[str, float | Tensor]:
             raise ExportError(f"Found no output projection in {type(branch.body).__name__}.")
         scales |= dict.fromkeys(last, constants.outputs[branch.name])
     return scales
-
-
-@torch.no_grad()
-def fold_gates(model: CausalLM, constants: Constants | None = None) -> None:
-    """Scales each branch by its gate's mean or by `constants`, and removes the gates.
-
-    The result skips nothing, and scales every token alike. It is a different model, to be scored.
-    """
-    if (gates := gates_of(model)) is None:
-        return
-    constants = constants or Constants(gates.means_by_branch())
-    remove_gates(model)
-    for name, fold in folds_for(model, constants).items():
-        fold(model.get_parameter(name))
 
 
 def offset_of(module: Any, kind: str) -> float:

@@ -5,6 +5,7 @@ head has zeros on both sides, so it gets no gradient, and healing needs no masks
 """
 
 import functools
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -72,7 +73,8 @@ def applies(options: ExportConfig, config: Any) -> bool:
 
 
 def units_of(model: CausalLM) -> list[Units]:
-    """llama.cpp takes the size of a head from the first layer, and runs no layer without an MLP."""
+    """llama.cpp takes the size of a head from the first layer, runs no layer without an MLP, and
+    drops an attention's last bias with its last head."""
     config, found = model.config, []
     sides = config.hidden_size, config.intermediate_size
     block = BLOCK if any(side % K_BLOCK for side in sides) or sides[1] < 8 * K_BLOCK else K_BLOCK
@@ -82,7 +84,9 @@ def units_of(model: CausalLM) -> list[Units]:
             continue
         groups, queries = config.num_key_value_heads, branch.body.get_parameter("q_proj.weight")
         step = block // math.gcd(block, len(queries) // groups)
-        found.append(Units(branch, groups, step, int(at == 0)))
+        found.append(
+            Units(branch, groups, step, int(at == 0 or getattr(config, "attention_bias", False)))
+        )
     return found
 
 
@@ -98,6 +102,21 @@ def check_share(model: CausalLM, share: float) -> None:
         raise ConfigError(
             f"export.prune_share cannot be {share:g}. Allowed: at most {most:.2f}, for this model."
         )
+
+
+@torch.no_grad()
+def keep_adapters_narrow(model: CausalLM) -> None:
+    """A new LoRA adapter reads all of its layer's inputs, and would bring pruned ones back."""
+    if not (sizes := getattr(model.config, SIZES, None)):
+        return
+    counts = itertools.chain(*zip(sizes["key_value_heads"], sizes["mlp_widths"], strict=True))
+    for branch, count in zip(find_branches(model), counts, strict=False):
+        whole = (
+            model.config.num_key_value_heads if branch.attends else model.config.intermediate_size
+        )
+        units = Units(branch, whole, 1, 0)
+        for factor in getattr(units.last, "lora_A", {}).values():
+            factor.weight[:, count * units.channels :] = 0
 
 
 @dataclass(frozen=True)
@@ -132,8 +151,6 @@ class Narrowing:
                     edits[name] = functools.partial(self._refitted, units.branch.name)
                 elif weight is not units.last.bias:
                     edits[name] = functools.partial(self._rows, units.branch.name, units.count)
-                elif not count:
-                    edits[name] = torch.zeros_like
         return edits
 
     def _read(self, key: str) -> Tensor:

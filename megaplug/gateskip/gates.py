@@ -28,6 +28,7 @@ from megaplug.gateskip.budgets import nearest_budget
 from megaplug.gateskip.forward_state import ForwardState
 from megaplug.gateskip.hooks import GateHook, GateInputs, VectorGateHook
 from megaplug.gateskip.inference.choices import OnHost
+from megaplug.gateskip.inference.one_token import OneTokenInputs
 from megaplug.gateskip.inference.skipping import Skipper, choose_strategy
 from megaplug.gateskip.sampling import (
     READ_TOKENS,
@@ -85,7 +86,7 @@ class Gates(nn.Module):
         self.step_scalars: Scalars | None = None  # the `schedule`, where a trainer has given it
         self._bypassed = self._masks_only = False
         self._continued: tuple[Tensor, Tensor] | None = None
-        self._reused: tuple[list[int], list[GateInputs]] = [], []
+        self._one_token = OneTokenInputs()
         self.skipper = Skipper([], [])
 
     @property
@@ -114,8 +115,8 @@ class Gates(nn.Module):
                 "Trainer's own FSDP cannot do that, so use it in fp32, or use DDP."
             )
         copy = isinstance(self, FSDPModule)  # which may free them when this returns
-        stacked = self.stand_ins.weights(dtype, copy) if self.stand_ins else ()
-        return self.weight.clone(), self.bias.clone(), *stacked
+        stacked = self.stand_ins.stacked if self.stand_ins else ()
+        return self.weight.clone(), self.bias.clone(), *(w.to(dtype, copy=copy) for w in stacked)
 
     def sparsity_loss(self) -> Tensor:
         """The mean squared gate of the latest pass, over branches and real tokens."""
@@ -299,21 +300,13 @@ class Gates(nn.Module):
             self.skipper.begin(strategy)
 
     def _reuse_inputs(self, first: Tensor, dtype: torch.dtype) -> bool:
-        """Making the hooks' inputs costs a small model's token a twentieth of its time on a CPU. So
-        they are kept, as views, for as long as the tensors that they show stay where they are."""
-        tensors = [self.threshold, *self.parameters()]
+        """Gives the hooks the last token's inputs, unless a pass needs copies of the weights."""
+        stacked = self.stand_ins.stacked if self.stand_ins else ()
         is_plain = self.config.kind == "scalar" and not isinstance(self, FSDPModule)
-        if not is_plain or any(tensor.dtype != dtype for tensor in tensors[3:]):
+        if not is_plain or any(weight.dtype != dtype for weight in stacked):
             return False
-        if (addresses := [tensor.data_ptr() for tensor in tensors]) != self._reused[0]:
-            weights = [self.weight.detach(), self.bias.detach()]
-            weights += self.stand_ins.weights(dtype, copy=False) if self.stand_ins else []
-            with torch.inference_mode(False):  # or only that mode could change it
-                forced = first.new_zeros(1)
-            state = ForwardState(self.threshold.expand(len(self.names)), forced, forced, False)
-            self._reused = addresses, list(state.gate_inputs(*weights))
-        self._reused[1][0].forced.copy_(first[0])
-        for hook, its_own in zip(self.gate_hooks, self._reused[1], strict=True):
+        inputs = self._one_token.of(self.threshold, (self.weight, self.bias, *stacked), first)
+        for hook, its_own in zip(self.gate_hooks, inputs, strict=True):
             hook.gate_inputs = its_own
         return True
 
@@ -371,14 +364,15 @@ class Gates(nn.Module):
             moved = fn(tensor)
             return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
-        self._reused = [], []
+        self._one_token = OneTokenInputs()
         super()._apply(keeping_dtype, recurse=False)
         if recurse and self.stand_ins is not None:
             self.stand_ins._apply(fn)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_pass": None, "_reused": ([], [])}  # neither copies
+        # Neither a live graph nor a view can be copied.
+        return {**super().__getstate__(), "_pass": None, "_one_token": OneTokenInputs()}
 
 
 def require_kind(kind: str, config: GateSkipConfig) -> None:

@@ -21,12 +21,11 @@ from megaplug.gateskip.gates import Gates
 from megaplug.gateskip.stand_ins import StandIn, output_of
 from megaplug.models.modes import evaluating
 from megaplug.models.positions import real_and_first
+from megaplug.models.probe import Probe
 from megaplug.models.structure import Branch, find_branches
 
 HEADROOM = 1.5  # from the threshold up to the median branch's bias
-MEASURED_SHARE = (
-    1 / 16
-)  # of the sequences that stand-ins are fitted on, since each branch is a pass
+MEASURED_TOKENS = {"cpu": 128, "cuda": 2048}  # each branch is a pass over so many
 
 
 def prime(model: CausalLM, gates: Gates, batch: Mapping[str, Tensor]) -> None:
@@ -41,8 +40,6 @@ def prime(model: CausalLM, gates: Gates, batch: Mapping[str, Tensor]) -> None:
             values = fitting.stacked(stand_ins)
             if gates.config.kind == "scalar":
                 values["weight"], shifts = fitting.fit_gates(model, inputs, stand_ins)
-            rows = max(1, round(MEASURED_SHARE * len(inputs["input_ids"])))
-            inputs = {name: value[:rows] for name, value in inputs.items()}
         harms = _harms(model, inputs, branches, stand_ins)
     worth = (harms.clamp(min=1e-6) / gates.savings).log()
     gates.assign(values | {"bias": gates.level + HEADROOM + worth - worth.median() + shifts})
@@ -52,19 +49,15 @@ def _harms(
     model: CausalLM, inputs: dict[str, Tensor], branches: list[Branch], stand_ins: list[Any]
 ) -> Tensor:
     """(branches,) the KL divergence that comes of every token skipping that one branch."""
-    real, first = real_and_first(inputs, None)
-
-    def log_probabilities() -> Any:
-        return model(**inputs, use_cache=False).logits[real].float().log_softmax(-1)
-
-    whole, divergences = log_probabilities(), []
-    probabilities = whole.exp()
+    rows, length = (ids := inputs["input_ids"]).shape
+    wanted = max(1, MEASURED_TOKENS["cuda" if ids.is_cuda else "cpu"] // length)
+    inputs = {name: value[:: -(-rows // wanted)] for name, value in inputs.items()}
+    probe, (_, first), divergences = Probe(model, inputs), real_and_first(inputs, None), []
     for branch, stand_in in zip(branches, stand_ins, strict=True):
         with ExitStack() as hooks:
             fitting.watch(hooks, branch, functools.partial(_skip, stand_in, first))
-            gaps = (whole - log_probabilities()).nan_to_num()
-        divergences.append((probabilities * gaps).sum(-1).mean())
-    return torch.stack(divergences)
+            divergences.append(probe.divergence())
+    return torch.tensor(divergences, device=ids.device)
 
 
 def _skip(stand_in: StandIn | None, first: Tensor, seen: fitting.Seen) -> None:

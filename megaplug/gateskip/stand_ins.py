@@ -49,13 +49,13 @@ class StandIns(nn.Module):
         self.down = nn.Parameter(gate.new_zeros(layers, hidden, width))
         self.offset = nn.Parameter(gate.new_zeros(2 * layers, hidden))
 
-    def weights(self, dtype: torch.dtype, copy: bool) -> list[Tensor]:
-        stacked = self.offset, self.gate, self.up, self.down
-        return [weight.to(dtype, copy=copy) for weight in stacked]
+    @property
+    def stacked(self) -> tuple[Tensor, ...]:
+        return self.offset, self.gate, self.up, self.down
 
 
 def by_branch(weights: Sequence[Tensor]) -> Iterator[StandIn]:
-    """From `StandIns.weights`. A block's attention comes before its MLP."""
+    """From `StandIns.stacked`. A block's attention comes before its MLP."""
     offsets, *matrices = (weight.unbind() for weight in weights)
     for layer, mlp in enumerate(zip(*matrices, strict=True)):
         yield StandIn(offsets[2 * layer], None)

@@ -42,10 +42,12 @@ class GateSkip(Technique):
     def install(self) -> None:
         if self._config is None:
             return
-        for name, weight in self._model.named_parameters() if self._config.freeze_model else ():
-            weight.requires_grad_(weight.requires_grad and "lora_" in name)
+        self._gates = install_gates(self._model, self._config)
+        if self._config.freeze_model and self._gates.stand_ins is not None:
+            for name, weight in self._model.named_parameters():
+                weight.requires_grad_(weight.requires_grad and "lora_" in name)
         # Gates that came with the model may have been frozen with it, and their stand-ins rounded.
-        self._gates = install_gates(self._model, self._config).requires_grad_(True).float()
+        self._gates.requires_grad_(True).float()
 
     def fsdp_units(self) -> list[nn.Module]:
         return [self.gates]

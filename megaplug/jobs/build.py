@@ -17,8 +17,9 @@ from megaplug.attachment.attach import attach
 from megaplug.attachment.handle import Handle
 from megaplug.base import distributed
 from megaplug.base.causal_lm import CausalLM
-from megaplug.config import GateSkipConfig, ModelArguments, OptimConfig, ParallelConfig
+from megaplug.config import GateSkipConfig, JobConfig, ModelArguments, OptimConfig, ParallelConfig
 from megaplug.distillation.technique import Distillation
+from megaplug.export.narrowing import keep_adapters_narrow
 from megaplug.gateskip.gates import gates_of
 from megaplug.jobs.context import JobContext, load_model
 from megaplug.jobs.teacher import open_teacher
@@ -61,7 +62,7 @@ def prepare_model(
     # Before LoRA, so that a teacher which is a copy of the model has no adapters.
     handle = attach(
         model,
-        gateskip=_at_present_budget(job.gateskip, model, job.model.from_scratch),
+        gateskip=_gates_to_attach(job, model),
         distill=context.distill,
         teacher=teacher.model if teacher else None,
         chunk_loss=context.chunk_loss,
@@ -72,6 +73,7 @@ def prepare_model(
     learned = _parameters_of_techniques(handle, backbone, job.optim)
     if job.lora.enabled:
         add_adapters(model, job.lora)
+        keep_adapters_narrow(model)
         _train_untrained_tokens(student, context.tokenizer, context.special_tokens)
         for parameter in learned:  # peft has frozen all but its adapters
             parameter.requires_grad_(True)
@@ -102,11 +104,12 @@ def open_model(
     return MetaModel(load_model(arguments, tokenizer, dtype, attention), None)
 
 
-def _at_present_budget(config: GateSkipConfig, model: CausalLM, is_new: bool) -> GateSkipConfig:
+def _gates_to_attach(job: JobConfig, model: CausalLM) -> GateSkipConfig:
     """Gates that came with the model keep their budget until it has been scored as it is."""
-    gates = gates_of(model)
+    config, gates = job.gateskip, gates_of(model)
     budget = gates.budget if gates else config.budget_start
-    frozen = config.freeze_model and not is_new
+    # LoRA freezes the model itself, and adapts only the layers that were not frozen before.
+    frozen = config.freeze_model and not (job.model.from_scratch or job.lora.enabled)
     return dataclasses.replace(
         config, budget_start=budget, budget_warmup_steps=1, freeze_model=frozen
     )

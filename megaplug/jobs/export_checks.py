@@ -57,6 +57,8 @@ def export_unsupported_reason(context: JobContext, meta_model: CausalLM) -> str 
 def check_pruning(options: ExportConfig, model: CausalLM, budget: float | None) -> None:
     """`budget` is that of the model to be exported, or None if it has no gates."""
     if options.gates != "prune":
+        if options.prune_share:
+            raise ConfigError("export.prune_share needs export.gates=prune, with or without gates.")
         return
     config = model.config
     find_branches(model)

@@ -15,9 +15,8 @@ from megaplug.models.experts.routers import find_routers
 from megaplug.models.modes import reshard
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-_EXACT = re.compile(
-    r"^gateskip\.(weight|bias)|\.lora_[AB]\."
-)  # an adapter is also saved apart, as it is
+# An adapter is also saved apart, as it is.
+_EXACT = re.compile(r"^gateskip\.(weight|bias)|\.lora_[AB]\.")
 
 
 def unrounded_names(model: CausalLM) -> set[str]:

@@ -76,7 +76,7 @@ def _on(tokens: int, what: str) -> str:
 
 def _how_exported(summary: Mapping[str, Any]) -> str:
     if layers := summary.get("export/pruned_layers"):
-        return f" without layers {', '.join(map(str, layers))}"
+        return f" without layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
     if share := summary.get("export/pruned_share"):
         return f" without {share:.0%} of its blocks' weights"
     if summary["export/folded"]:

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from megaplug import GateSkipConfig, attach
-from megaplug.export.folding import fold_gates
 from megaplug.export.llama_check import check_in_llama_cpp
 from tests import k2, tiny
+from tests.export.folding import fold_gates
 from tests.export.writing import write_gguf
 
 TOKENS = tiny.tokens(1, 48)[0].tolist()

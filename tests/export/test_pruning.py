@@ -8,11 +8,11 @@ from megaplug.config import OptimConfig
 from megaplug.errors import ExportError
 from megaplug.export import branch_scales
 from megaplug.export.branch_scales import BranchScales
-from megaplug.export.folding import fold_gates
 from megaplug.export.pruning import least_used, remove_layers
 from megaplug.models.structure import find_branches
 from megaplug.training.loop import train
 from tests import k2, tiny
+from tests.export.folding import fold_gates
 
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 MODELS = {

@@ -157,3 +157,8 @@ def test_gates_that_came_with_the_model_keep_what_they_have(tmp_path, saved, ask
 def test_stand_ins_that_could_not_work_are_refused(settings):
     with pytest.raises(ConfigError, match=r"gateskip.stand_in_share cannot be 0.2"):
         attached(**settings)
+
+
+def test_without_stand_ins_the_model_is_not_frozen():
+    model = attached(stand_in_share=0, freeze_model=True).model
+    assert all(weight.requires_grad for weight in model.parameters())

@@ -20,7 +20,6 @@ from megaplug.config import DataConfig
 from megaplug.data.corpus import held_out_sequences
 from megaplug.errors import MegaplugError
 from megaplug.export import streaming
-from megaplug.export.folding import fold_gates
 from megaplug.export.gguf import writer
 from megaplug.jobs import saved_model
 from megaplug.jobs.prepare import prepare_training
@@ -30,6 +29,7 @@ from megaplug.reporting.run_folder import RunFolder
 from tests import k2, tiny
 from tests.commands import Run, compose, run, start
 from tests.export import families
+from tests.export.folding import fold_gates
 
 CHECKED = "passed" if importlib.util.find_spec("llama_cpp") else "unchecked"
 

@@ -11,8 +11,10 @@ from safetensors.torch import load_file, save_file
 from megaplug import GateSkipConfig, attach, load
 from megaplug.errors import ConfigError, ExportError
 from megaplug.export import damage, narrowing
-from megaplug.jobs.recovery import choosing
+from megaplug.jobs import train
+from megaplug.jobs.recovery import choosing, workspace
 from tests import tiny
+from tests.commands import compose
 from tests.export.families import LLAMA3
 from tests.jobs.test_export import CHECKED, exported
 from tests.jobs.test_recovery import SHORT, saved
@@ -25,7 +27,7 @@ def with_dead_parts(**overrides):
     """Needless are: the second attention, a group of the third, and 2/3 of the last MLP."""
     model = tiny.model(**overrides).requires_grad_(False)
     for name, weight in model.named_parameters():
-        if name.endswith("bias") and "1.self_attn" not in name:
+        if name.endswith("bias"):
             weight.normal_(std=0.1)
     layers = model.model.layers
     layers[1].self_attn.o_proj.weight.zero_()
@@ -36,7 +38,7 @@ def with_dead_parts(**overrides):
 
 @pytest.mark.parametrize(
     "overrides",
-    [{}, {"attention_bias": True, "mlp_bias": True}, {"rope_parameters": LLAMA3}],
+    [{}, {"mlp_bias": True}, {"rope_parameters": LLAMA3}],
     ids=["plain", "biases", "scaled RoPE"],
 )
 def test_what_has_no_effect_is_left_out_of_the_file(tmp_path, tokenizer, overrides):
@@ -109,3 +111,45 @@ def test_the_gates_plan_takes_most_from_the_branches_that_they_skip_most():
     units = narrowing.units_of(tiny.model(intermediate_size=320))
     curves = damage.curves_from_gates(units, [1, 0.4, 1, 0.8, 1, 1])
     assert damage.plan(units, curves, 0.22) == [2, 128, 2, 256, 2, 320]
+
+
+def test_an_attention_with_biases_keeps_a_group(tmp_path, tokenizer):
+    folder = saved(model := with_dead_parts(attention_bias=True), tmp_path, tokenizer)
+    done = exported(folder, tmp_path / "a", *PRUNE, "export.prune_share=0.26")
+    assert done.summary["export/pruned_key_value_heads"] == [2, 1, 1]
+    assert done.summary["export/status"] == CHECKED
+    pruned = load(done.folder / "model-pruned")
+    torch.testing.assert_close(pruned(IDS).logits, model(IDS).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("experiment", ["gateskip", "gateskip_distill"])
+def test_lora_leaves_a_pruned_model_as_narrow_as_it_was(tmp_path, tokenizer, text, experiment):
+    folder = saved(with_dead_parts(), tmp_path, tokenizer)
+    first = exported(folder, tmp_path / "a", *PRUNE, "export.prune_share=0.33")
+    keys = (f"model.model_name_or_path={first.folder / 'model-pruned'}", f"data.train={text}")
+    keys += (*SHORT, "train.steps=4", "lora.enabled=true", "eval.enabled=false")
+    keys += ("export.dtype=f32", "export.recover_steps=0", "wandb.mode=disabled")
+    (out := tmp_path / "b").mkdir()
+    train.run(compose(*keys, experiment=experiment), out)
+    summary = json.loads((out / "summary.json").read_text())
+    assert summary["export/size_mb"] == pytest.approx(first.summary["export/size_mb"], 1e-3)
+    before, after = (
+        load(f).model.layers[2].mlp.down_proj
+        for f in (first.folder / "model-pruned", out / "model")
+    )
+    assert not torch.equal(before.weight, after.weight)
+
+
+def test_a_stopped_pruning_is_not_taken_up_for_an_architecture_that_cannot_use_it(
+    tmp_path, model_path
+):
+    def folder(architecture):
+        keys = f"model.model_name_or_path={model_path}", f"export.architecture={architecture}"
+        return workspace.Workspace(tmp_path, compose(*keys, "export.gates=prune"), "").path
+
+    assert folder("native") == folder("both") != folder("k2-horizon")
+
+
+def test_a_share_without_pruning_is_refused(tmp_path, model_path):
+    with pytest.raises(ConfigError, match=r"prune_share needs export.gates=prune"):
+        exported(model_path, tmp_path / "a", "export.prune_share=0.3")

@@ -387,6 +387,15 @@ def test_a_released_run_whose_text_now_gives_other_tokens_is_told_how_to_go_on(t
     assert "Resuming after step 3" in run("train", stored / "run", *keys, remedy).succeeded().output
 
 
+def test_a_run_without_gates_goes_on_whatever_their_recipe_has_become(job, tmp_path):
+    keys = (*job, "gateskip.enabled=false", "train.steps=4", "eval.enabled=false")
+    first = run("train", tmp_path / "a", *keys, *FIRST_RECIPE[1:]).succeeded()
+    keys += (f"checkpoint.resume={first.folder}",)
+    assert "Resuming after step 4" in run("train", tmp_path / "b", *keys).succeeded().output
+    refused = run("train", tmp_path / "c", *keys, "gateskip.enabled=true")
+    assert "gateskip.enabled (was False, is True)" in refused.output
+
+
 def test_a_newer_run_folder_is_refused(job, halfway):
     (halfway / "run.json").write_text(json.dumps({"format_version": 99}))
     assert "Upgrade megaplug" in run("train", halfway, *job).output

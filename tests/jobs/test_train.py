@@ -17,12 +17,12 @@ from megaplug.data.corpus import build_corpus
 from megaplug.data.general import general_sequences
 from megaplug.data.sequences import evenly_spaced
 from megaplug.errors import ConfigError
-from megaplug.export.folding import fold_gates
 from megaplug.gateskip.gates import remove_gates
 from megaplug.jobs.prepare import prepare_training
 from megaplug.reporting.run_folder import RunFolder
 from tests import tiny
 from tests.commands import compose, run, wandb_history
+from tests.export.folding import fold_gates
 
 UNREPORTED = ("wandb.mode=disabled", "report.enabled=false")
 BRIEF = ("gateskip.calibration_rows=8", *UNREPORTED)

@@ -16,7 +16,7 @@ import torch
 from megaplug.attachment import model_folder
 from megaplug.base import distributed
 from megaplug.base.atomic import atomic_write
-from megaplug.data.batches import Batch, own_micro_batches, sample_batch
+from megaplug.data.batches import Batch, own_micro_batches, sample_batch, without_labels
 from megaplug.data.general import general_sequences
 from megaplug.data.sequences import TokenSequence, evenly_spaced
 from megaplug.export import damage, narrowing, pruning
@@ -28,12 +28,13 @@ from megaplug.jobs.recovery.teacher import Teacher
 from megaplug.jobs.recovery.texts import ExportTexts
 from megaplug.jobs.recovery.workspace import Workspace
 from megaplug.jobs.recovery.writing import PADDING
+from megaplug.models.probe import Probe
 from megaplug.models.structure import find_branches
 
 log = logging.getLogger(__name__)
 
 LENGTH = {"cpu": 128, "cuda": 512}  # of a sequence. In short ones, heads look needless.
-PROBE_TOKENS = {"cpu": 256, "cuda": 4096}  # each branch is one pass over these
+PROBE_TOKENS = {"cpu": 128, "cuda": 2048}  # of each kind of text. Each branch is a pass over them.
 ADDED_TOKENS = {"cpu": 6144, "cuda": 65536}  # of general text, and of the model's own writing
 
 
@@ -51,7 +52,7 @@ def prune(
 
     def decide() -> Any:
         if not result.exists():
-            metrics = _decide(context, starts.best, text, cuts, device)
+            metrics = _decide(context, starts.best, text, 2 + bool(texts.own), cuts, device)
             with atomic_write(result) as temporary:
                 temporary.write_text(json.dumps(metrics))
         return json.loads(result.read_bytes())
@@ -92,6 +93,7 @@ def _decide(
     context: JobContext,
     form: SavedModel,
     text: Sequence[TokenSequence],
+    kinds: int,
     cuts: Narrowing,
     device: torch.device,
 ) -> dict[str, Any]:
@@ -99,9 +101,9 @@ def _decide(
     options, gates = context.job.export, model_folder.saved_gates(form.arguments)
     budget = None if gates is None else gates.config.budget_end
     use = None if gates is None else model_folder.saved_use(gates)
-    sample = sample_batch(text, PROBE_TOKENS[device.type], device, LENGTH[device.type])
+    sample = sample_batch(text, kinds * PROBE_TOKENS[device.type], device, LENGTH[device.type])
     with form.running(device) as model:
-        probe = damage.Probe(model, sample)
+        probe = Probe(model, without_labels(sample))
         if not narrowing.applies(options, form.config):
             return _choose_layers(
                 probe, use, pruning.layers_to_remove(options, form.config, budget)
@@ -110,7 +112,7 @@ def _decide(
         return _choose_units(probe, use, pruning.share_to_remove(options, budget), batches, cuts)
 
 
-def _choose_layers(probe: damage.Probe, use: list[float] | None, count: int) -> dict[str, Any]:
+def _choose_layers(probe: Probe, use: list[float] | None, count: int) -> dict[str, Any]:
     model, plans = probe.model, {}
     if use is not None:
         names = [branch.name for branch in find_branches(model)]
@@ -121,7 +123,7 @@ def _choose_layers(probe: damage.Probe, use: list[float] | None, count: int) -> 
 
 
 def _choose_units(
-    probe: damage.Probe,
+    probe: Probe,
     use: list[float] | None,
     share: float,
     batches: Sequence[Batch],

@@ -52,6 +52,8 @@ def clear(parent: Path, finished: Path | None) -> None:
 
 def _key_of(job: JobConfig, data_digest: str) -> str:
     export = dataclasses.replace(job.export, check=True, architecture="native", dtype="f16")
+    if export.gates == "prune" and job.export.architecture == "k2-horizon":  # it loses whole layers
+        export.architecture = job.export.architecture
     settings = [
         *(__version__, fingerprint(str(job.model.model_name_or_path)), data_digest),
         *(job.model.extra, job.model.freeze, vars(export), vars(job.optim), job.lora.enabled),

@@ -11,7 +11,6 @@ from megaplug import GateSkipConfig, LossArguments, attach
 from megaplug.config import GenerateConfig
 from megaplug.evaluation.generation import continue_tokens
 from megaplug.evaluation.timing import ungated_twin
-from megaplug.export.folding import fold_gates
 from megaplug.gateskip import gates as gates_module
 from megaplug.gateskip.inference import on_device
 from megaplug.gateskip.inference.choices import OnDevice, OnDeviceWaiting
@@ -20,6 +19,7 @@ from megaplug.models.experts import grouped
 from megaplug.models.fast.compiling import compile_forward
 from megaplug.models.structure import cache_argument, cache_in, find_branches
 from tests import k2, tiny
+from tests.export.folding import fold_gates
 
 DENSE = ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi3"]
 DENSE += ["gpt2", "gpt_neox", "k2_horizon"]

@@ -20,7 +20,8 @@ class Deci(Llama):
     model_types: ClassVar[tuple[str, ...]] = ("llama", "mistral", "ministral")
 
     def metadata(self) -> Metadata:
-        sizes, config = getattr(self.config, SIZES), self.config
+        config, layers = self.config, self.config.num_hidden_layers  # which a user may have cut
+        sizes = {key: by_layer[:layers] for key, by_layer in getattr(config, SIZES).items()}
         heads_per_key = config.num_attention_heads // config.num_key_value_heads
         return super().metadata() | {
             "feed_forward_length": list(sizes["mlp_widths"]),
