@@ -409,7 +409,7 @@ def saved_constants(
         return None
     flops = {branch.name: branch.flops for branch in find_branches(meta_model)}
     path, means = saved.folder, dict.fromkeys(flops, 1.0)
-    if not saved.config.stand_in_share:
+    if not saved.config.stand_in_share:  # with stand-ins, no branch is scaled
         _load_gates(gates := Gates(saved.config, meta_model.config.hidden_size, flops), saved)
         means = gates.means_by_branch()
     # Constants that were settled for a base do not describe it with an adapter merged in.

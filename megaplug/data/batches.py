@@ -76,7 +76,7 @@ def packed_micro_batches(
 
 
 def sample_batch(
-    sequences: Sequence[TokenSequence], tokens: int, device: torch.device, length: int = LENGTH_STEP
+    sequences: Sequence[TokenSequence], tokens: int, device: torch.device, length: int
 ) -> Batch:
     """A batch of about `tokens` from sequence starts all over the text, alike on all ranks."""
     typical = max(min(length, len(sequence)) for sequence in evenly_spaced(sequences, 4))

@@ -20,6 +20,7 @@ from megaplug.export.narrowing import Units, removed_share
 from megaplug.models.modes import evaluating
 from megaplug.models.probe import Hook, Probe
 from megaplug.models.structure import find_branches
+from megaplug.quantization.start import runs_within
 
 Batch = Mapping[str, Any]
 
@@ -57,11 +58,11 @@ def each_branchs_cuts(
     model: CausalLM, units: Sequence[Units], batches: Sequence[Batch]
 ) -> Iterator[tuple[Units, Iterator[Cut]]]:
     """Yields each branch with its cuts, one for each of its `choices`."""
-    room, waiting = MOMENTS_BYTES[batches[0]["input_ids"].device.type], list(units)
-    while waiting:
-        sizes = torch.tensor([4 * one.last.in_features**2 for one in waiting]).cumsum(0)
-        count = max(1, int((sizes <= room).sum()))
-        some, waiting = waiting[:count], waiting[count:]
+    room = MOMENTS_BYTES[batches[0]["input_ids"].device.type]
+    by_name = {one.branch.name: one for one in units}
+    sizes = {name: 4 * one.last.in_features**2 for name, one in by_name.items()}
+    for names in runs_within(room, list(by_name), sizes):
+        some = [by_name[name] for name in names]
         tokens, found = _moments(model, some, batches)
         for one in some:
             weight, sums = found.pop(one.last)

@@ -110,11 +110,7 @@ def keep_adapters_narrow(model: CausalLM) -> None:
     if not (sizes := getattr(model.config, SIZES, None)):
         return
     counts = itertools.chain(*zip(sizes["key_value_heads"], sizes["mlp_widths"], strict=True))
-    for branch, count in zip(find_branches(model), counts, strict=False):
-        whole = (
-            model.config.num_key_value_heads if branch.attends else model.config.intermediate_size
-        )
-        units = Units(branch, whole, 1, 0)
+    for units, count in zip(units_of(model), counts, strict=False):
         for factor in getattr(units.last, "lora_A", {}).values():
             factor.weight[:, count * units.channels :] = 0
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megaplug.base.causal_lm import CausalLM
-from megaplug.gateskip.stand_ins import StandIn, StandIns, output_of
+from megaplug.gateskip.stand_ins import StandIn, StandIns, neurons_of, output_of
 from megaplug.kernels.kept_rows import NORM_EPS, NarrowMlp
 from megaplug.models.positions import real_and_first
 from megaplug.models.regression import Regression
@@ -55,7 +55,7 @@ def fit_stand_ins(model: CausalLM, inputs: dict[str, Tensor], like: StandIns) ->
 
     def add(chooser: _NeuronChooser, fit: Regression, seen: Seen) -> None:
         mlp = chooser.chosen(seen)
-        inner = seen.input[:, :0] if mlp is None else _inner(seen.input, mlp.gate, mlp.up)
+        inner = seen.input[:, :0] if mlp is None else neurons_of(seen.input, mlp.gate, mlp.up)
         fit.add(inner, seen.output if mlp is None else seen.output - inner @ mlp.down.T)
 
     _run(model, inputs, [functools.partial(add, *two) for two in zip(choosers, fits, strict=True)])
@@ -106,7 +106,7 @@ class _NeuronChooser:
 
     def add(self, seen: Seen) -> None:
         if (whole := self._matrices()) is not None:
-            inner = _inner(seen.input, whole.gate, whole.up)
+            inner = neurons_of(seen.input, whole.gate, whole.up)
             self._sums += torch.stack([inner.pow(power).sum(0) for power in range(3)])
 
     def chosen(self, seen: Seen) -> NarrowMlp | None:
@@ -136,10 +136,6 @@ class _NeuronChooser:
         else:
             return None
         return NarrowMlp(gate.float(), up.float(), layers["down_proj"].weight.float())
-
-
-def _inner(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(x @ gate.T) * (x @ up.T)
 
 
 def _run(model: CausalLM, inputs: dict[str, Tensor], calls: list[Callable[[Seen], None]]) -> None:

@@ -72,8 +72,8 @@ class Gates(nn.Module):
         costs, share = list(flops.values()), config.stand_in_share
         self.stand_ins = StandIns(share, width, costs[1::2]) if share else None
         spent = [0, self.stand_ins.flops if self.stand_ins else 0] * (len(costs) // 2)
-        # Not a buffer: `to_empty` would wipe it, and no state dict would bring it back.
         savings = [cost - own for cost, own in zip(costs, spent, strict=True)]
+        # Not a buffer: `to_empty` would wipe it, and no state dict would bring it back.
         self._flops = torch.tensor([costs, savings], device="cpu") // math.gcd(*costs, *savings)
 
         self.hook_handles: list[RemovableHandle] = []
@@ -102,9 +102,7 @@ class Gates(nn.Module):
         return self._flops[1]
 
     def means_by_branch(self) -> dict[str, float]:
-        """The mean factor on each branch. One that has a stand-in is never scaled."""
-        means = self.means if self.stand_ins is None else torch.ones_like(self.means)
-        return dict(zip(self.names, means.tolist(), strict=True))
+        return dict(zip(self.names, self.means.tolist(), strict=True))
 
     def forward(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """The gates' weights and biases, and then any stand-ins' weights in `dtype`."""

@@ -54,7 +54,7 @@ class GateHook:
             self.input = branch_input
         if self.strategy is not None:
             self.choice = self.strategy(args[0], self.gate_inputs[:4], stand_in)
-            if self.choice.skips_on_host and self.patch is not None:
+            if self.choice.indices is not None and self.patch is not None:
                 self.patch()
             return
         with torch.autocast(args[0].device.type, enabled=False):

@@ -26,12 +26,16 @@ class StandIn(NamedTuple):
     mlp: NarrowMlp | None
 
 
+def neurons_of(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
 def output_of(stand_in: StandIn, x: Tensor | None) -> Tensor:
     """`x` is the branch's own input. Only an MLP's stand-in needs it."""
     if stand_in.mlp is None or x is None:
         return stand_in.offset
     gate, up, down = (weight.to(x.dtype) for weight in stand_in.mlp)
-    return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down, stand_in.offset.to(x.dtype))
+    return F.linear(neurons_of(x, gate, up), down, stand_in.offset.to(x.dtype))
 
 
 class StandIns(nn.Module):

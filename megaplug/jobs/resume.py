@@ -206,14 +206,10 @@ def _may_change(job: JobConfig, key: str) -> bool:
 
 def _differences(saved: Mapping[str, Any], job: JobConfig, free: tuple[str, ...]) -> str:
     changed = changes(saved, job)
-
-    def is_idle(key: str) -> bool:
-        """A recipe's keys mean nothing to a run that has had no gates all along."""
-        has_gates = job.gateskip.enabled or "gateskip.enabled" in changed
-        return key.startswith("gateskip.") and not has_gates
-
+    if not job.gateskip.enabled and "gateskip.enabled" not in changed:
+        free = (*free, "gateskip.*")  # they mean nothing to a run that has had no gates all along
     return ", ".join(
         f"{key} (was {before!r}, is {now!r})"
         for key, (before, now) in changed.items()
-        if not any(fnmatchcase(key, one) for one in free) and not is_idle(key)
+        if not any(fnmatchcase(key, one) for one in free)
     )

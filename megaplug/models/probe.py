@@ -19,6 +19,7 @@ class Probe:
     def __init__(self, model: CausalLM, inputs: Mapping[str, Tensor]) -> None:
         self.model, self._inputs = model, inputs
         self._whole = self._log_probabilities()
+        self._probabilities = self._whole.exp()
 
     def divergence(self, hooks: Sequence[Hook] = ()) -> float:
         """The mean KL divergence of the model as it is now, with these hooks, from what it was."""
@@ -26,7 +27,7 @@ class Probe:
             for module, hook in hooks:
                 stack.enter_context(module.register_forward_hook(hook))
             gaps = (self._whole - self._log_probabilities()).nan_to_num()
-        return float((self._whole.exp() * gaps).sum(-1).mean())
+        return float((self._probabilities * gaps).sum(-1).mean())
 
     def _log_probabilities(self) -> Any:
         real = real_positions(self._inputs.get("attention_mask"), self._inputs["input_ids"])

@@ -43,7 +43,7 @@ def rounded_matrices(
     }
     sides = {name: curvature.sides_of(layer, model) for name, layer in layers.items()}
     sizes = {name: 4 * sum(side**2 for side in sides[name]) for name in layers}
-    passes = _runs_within(room, list(layers), sizes)
+    passes = runs_within(room, list(layers), sizes)
     for number, names in enumerate(passes, 1):
         log.info("Measuring the curvature, in pass %d of %d.", number, len(passes))
         found = curvature.measure_curvature(model, {n: layers[n] for n in names}, batches, device)
@@ -52,7 +52,7 @@ def rounded_matrices(
         for name in names:
             alike[sides[name], grids[name]].append(name)
         for (_, grid), same in alike.items():
-            for stack in _runs_within(STACK_SHARE * room, same, sizes):
+            for stack in runs_within(STACK_SHARE * room, same, sizes):
                 weights = torch.stack([_whole_matrix(layers[name], device) for name in stack])
                 stacked = Curvature.stacked([found.pop(name) for name in stack])
                 scales, positions = round_with_feedback(weights, grid, stacked)
@@ -71,7 +71,8 @@ def _room_on(device: torch.device) -> int:
     return distributed.all_reduce_min(mine)
 
 
-def _runs_within(room: float, names: Sequence[str], sizes: Mapping[str, int]) -> list[list[str]]:
+def runs_within(room: float, names: Sequence[str], sizes: Mapping[str, int]) -> list[list[str]]:
+    """Groups neighbours whose sizes fit in `room` together. One that is too large goes alone."""
     runs: list[list[str]] = []
     used = room
     for name in names:

@@ -11,7 +11,10 @@ from megaplug.gateskip.gates import remove_gates
 def fold_gates(model, constants=None):
     if not hasattr(model, "gateskip"):
         return
-    constants = constants or Constants(model.gateskip.means_by_branch())
+    gates = model.gateskip
+    constants = constants or Constants(
+        dict.fromkeys(gates.names, 1.0) if gates.stand_ins else gates.means_by_branch()
+    )
     remove_gates(model)
     for name, fold in folds_for(model, constants).items():
         fold(model.get_parameter(name))

@@ -15,7 +15,7 @@ Gate = tuple[Tensor, Tensor, Tensor, Tensor]
 class Choice:
     """A gate's decision. `scales` is (tokens,), with zeros for the skipped."""
 
-    skips_on_host = False
+    indices: Tensor | None = None  # the kept tokens, if the host knows them and some are skipped
 
     def __init__(self, residual: Tensor, gate: Gate, stand_in: StandIn | None) -> None:
         self.stand_in, self.has_stood_in = stand_in, False  # whether its MLP ran with the branch's
@@ -34,15 +34,18 @@ class Choice:
 class OnDevice(Choice):
     """The decision stays in tensors that kernels read, so the host never waits for it."""
 
+    _MOST_UNLISTED = FEW_ROWS
+
     def __init__(self, residual: Tensor, gate: Gate, stand_in: StandIn | None) -> None:
         super().__init__(residual, gate, stand_in)
-        is_listed = len(self.scales) > FEW_ROWS or isinstance(self, OnDeviceWaiting)
-        self.listed = list_rows(self.scales) if is_listed else None
+        self.listed = list_rows(self.scales) if len(self.scales) > self._MOST_UNLISTED else None
 
 
 class OnDeviceWaiting(OnDevice):
     """For a long prompt, the host waits to learn how many tokens are kept. It can then call cuBLAS,
     which at that size is so much faster than our kernel that the wait pays."""
+
+    _MOST_UNLISTED = 0  # the count is read from the list
 
     def __init__(self, residual: Tensor, gate: Gate, stand_in: StandIn | None) -> None:
         super().__init__(residual, gate, stand_in)
@@ -56,20 +59,18 @@ class OnHost(Choice):
     _NO_TOKENS = torch.empty(0, dtype=torch.int64, device="cpu")
 
     def __init__(self, residual: Tensor, gate: Gate, stand_in: StandIn | None) -> None:
-        self.indices: Tensor | None = None
         self.stand_in, self.empty, self._scale = stand_in, False, None
         self._masks = torch.compiler.is_compiling()  # or each count of tokens would compile anew
         if self._masks:
             super().__init__(residual, gate, stand_in)
         elif residual.numel() == residual.shape[-1]:
             if (scale := _one_scale(residual, *gate)) is None:
-                self.indices, self.empty, self.skips_on_host = self._NO_TOKENS, True, True
+                self.indices, self.empty = self._NO_TOKENS, True
             self._scale = scale or 0.0
         else:
             super().__init__(residual, gate, stand_in)
             kept = self.scales.nonzero()[:, 0]
             self.indices, self.empty = kept if len(kept) < len(self.scales) else None, not len(kept)
-            self.skips_on_host = self.indices is not None
 
     def finished(self, update: Tensor, x: Tensor | None) -> Tensor:
         if self.stand_in is None and self._scale is not None:
