@@ -109,7 +109,7 @@ def test_the_skipping_benchmark_keeps_its_budgets_and_refuses_a_wrong_scatter(
     skipping.main(arguments)
     lines = [line.split("|")[-3:-1] for line in capsys.readouterr().out.splitlines()[2:]]
     shares = [float(cell.split(",")[-1]) for cells in lines for cell in cells]
-    assert (shares[:2], len(shares)) == (pytest.approx([0.8, 0.7], abs=0.07), 6)
+    assert (shares[:2], len(shares)) == (pytest.approx([0.8, 0.7], abs=0.05), 6)
 
     scatter = on_host._scattered
     monkeypatch.setattr(on_host, "_scattered", lambda v, *a: scatter(v.roll(1, 0), *a))

@@ -52,6 +52,7 @@ def done(tmp_path_factory, tokenizer, text):
         *(f"data.train={text}", "data.seq_len=32", f"train.steps={STEPS}", "eval.every=5"),
         *("eval.budgets=[0.9]", f"generate.prompts=['{MARKUP}']", "generate.max_new_tokens=8"),
         *("gateskip.settle_steps=0", "export.check=false", "wandb.upload_gguf=true"),
+        "gateskip.priming_tokens=0",  # primed, this tiny model's tokens all skip the same branch
         f"+callbacks.slow._target_={__name__}.Slow",
     )
     before = partial(with_mock_gpu, folder / "gpus.json")
@@ -160,7 +161,7 @@ def assert_only_text(page):
 def test_the_report_is_self_contained_and_text_stays_text(done):
     assert_only_text(page := Page(done.folder / "report.html"))
     assert f"{done.summary['eval/perplexity']:.2f}" in page.text
-    assert len({a["style"] for tag, a in page.tags if tag == "span" and "style" in a}) > 1
+    assert len({a["style"] for tag, a in page.tags if tag == "span" and "style" in a}) > 2
 
 
 @pytest.mark.program("chromium")
