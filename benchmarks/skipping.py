@@ -33,29 +33,37 @@ Measure = Callable[[CausalLM, int], float]  # from a model and the round's numbe
 
 def main(arguments: Sequence[str] | None = None) -> None:
     on_gpu = device().type == "cuda"
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.skipping",
-        description=__doc__,
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
-    parser.add_argument("model", help="a model folder with gates")
-    parser.add_argument("--text", type=Path, required=True, help="what data.eval takes")
+    parser = parser_for("benchmarks.skipping", __doc__)
     parser.add_argument("--budgets", nargs="+", type=float, default=[0.8, 0.7])
     parser.add_argument("--batches", nargs="*", type=int, default=[1, 4, 64] if on_gpu else [1])
     parser.add_argument("--prefill", nargs=2, type=int, default=[8, 2048] if on_gpu else [1, 512])
     parser.add_argument("--new-tokens", type=int, default=256 if on_gpu else 64)
     options = parser.parse_args(arguments)
-
-    dtype = torch.bfloat16 if on_gpu else torch.float32
-    model = megaplug.load(options.model, dtype=dtype).to(device()).requires_grad_(False)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    sequences = held_out_sequences(DataConfig(eval=str(options.text), seq_len=512), tokenizer)
-    text = torch.cat([torch.tensor(ids_of(one)) for one in sequences]).long().to(device())
+    model, text = model_and_text(options)
     titles = (f"At {budget:g}: over stock, over ungated, kept" for budget in options.budgets)
     print("| | Stock, tokens/s | Ungated |", " | ".join(titles), "|")
     print("|---" * (len(options.budgets) + 3) + "|")
     for line in _lines(_Race(model, options.budgets), text, options):
         print(line, flush=True)
+
+
+def parser_for(module: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"python -m {module}",
+        description=description,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("model", help="a model folder with gates")
+    parser.add_argument("--text", type=Path, required=True, help="what data.eval takes")
+    return parser
+
+
+def model_and_text(options: argparse.Namespace) -> tuple[Any, Tensor]:
+    dtype = torch.bfloat16 if device().type == "cuda" else torch.float32
+    model = megaplug.load(options.model, dtype=dtype).to(device()).requires_grad_(False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    sequences = held_out_sequences(DataConfig(eval=str(options.text), seq_len=512), tokenizer)
+    return model, torch.cat([torch.tensor(ids_of(one)) for one in sequences]).long().to(device())
 
 
 class _Race:
@@ -94,7 +102,7 @@ class _Race:
 
 def _lines(race: _Race, text: Tensor, options: argparse.Namespace) -> Iterator[str]:
     compile, (rows, length) = text.is_cuda, options.prefill
-    ids = _stretches(text, rows, length)
+    ids = stretches(text, rows, length)
     race.gates.set_budget(min(race.budgets))
     _check(race.model, race.gates, ids, compile)
 
@@ -106,7 +114,7 @@ def _lines(race: _Race, text: Tensor, options: argparse.Namespace) -> Iterator[s
     written = [ids]
 
     def decode(loop: Any, batch: int, model: CausalLM, number: int) -> float:
-        prompts = _stretches(text.roll(997 * number), batch, min(PROMPT_TOKENS, length))
+        prompts = stretches(text.roll(997 * number), batch, min(PROMPT_TOKENS, length))
         speed, generated = loop(model, prompts.tolist(), config, number)
         written[0] = torch.cat([prompts, prompts.new_tensor(generated)], 1)
         return float(speed)
@@ -122,7 +130,7 @@ def _lines(race: _Race, text: Tensor, options: argparse.Namespace) -> Iterator[s
             yield race.line("the same, in transformers' `generate`", stock, stock, kept)
 
 
-def _stretches(text: Tensor, count: int, length: int) -> Tensor:
+def stretches(text: Tensor, count: int, length: int) -> Tensor:
     """(count, length), from all over the text."""
     starts = torch.linspace(0, len(text) - length, count).long().tolist()
     return torch.stack([text[start : start + length] for start in starts])

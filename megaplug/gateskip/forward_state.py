@@ -22,6 +22,7 @@ class ForwardState:
     needs_gradient: bool
     noise: Tensor | None = None  # (branches, batch, seq)
     sampled: tuple[Tensor, Price] | None = None  # the softness too
+    gathering: Sequence[bool] = ()  # for each branch, whether it gets only the tokens that it keeps
     # (branches, batch, seq), once the decoder has run
     logits: Any = None
     squares: Any = None
@@ -36,9 +37,18 @@ class ForwardState:
         noises = [None] * len(bias) if self.noise is None else self.noise.unbind()
         stand_ins = by_branch(stacked) if stacked else [None] * len(bias)
         sampled = self.sampled and (self.sampled[0], self.sampled[1].probes[0])
-        columns = weight, bias, self.threshold, stand_ins, noises
-        for own, its_bias, threshold, stand_in, noise in zip(*columns, strict=True):
-            yield GateInputs(own, its_bias, threshold, self.forced, stand_in, noise, sampled)
+        columns = (
+            weight,
+            bias,
+            self.threshold,
+            stand_ins,
+            noises,
+            self.gathering or [False] * len(bias),
+        )
+        for own, its_bias, threshold, stand_in, noise, gathers in zip(*columns, strict=True):
+            yield GateInputs(
+                own, its_bias, threshold, self.forced, stand_in, noise, sampled, gathers
+            )
 
     def collect(self, gate_hooks: Sequence[Any]) -> None:
         self.logits = torch.stack([gate_hook.logit for gate_hook in gate_hooks])

@@ -26,6 +26,7 @@ from megaplug.config import GateSkipConfig
 from megaplug.errors import ConfigError, TrainingError
 from megaplug.gateskip.budgets import nearest_budget
 from megaplug.gateskip.forward_state import ForwardState
+from megaplug.gateskip.gathering import LEAST_GPU_FLOPS, can_gather
 from megaplug.gateskip.hooks import GateHook, GateInputs, VectorGateHook
 from megaplug.gateskip.inference.choices import OnHost
 from megaplug.gateskip.inference.one_token import OneTokenInputs
@@ -37,11 +38,12 @@ from megaplug.gateskip.sampling import (
     logistic_noise,
     noise_strength,
     samples,
+    settles,
 )
 from megaplug.gateskip.stand_ins import StandIns
 from megaplug.gateskip.statistics import GateStatistics
 from megaplug.models.positions import real_and_first
-from megaplug.models.structure import cache_in, find_blocks, find_branches, named_arguments
+from megaplug.models.structure import Branch, cache_in, find_blocks, find_branches, named_arguments
 from megaplug.models.technique import Scalars
 
 ATTRIBUTE = "gateskip"
@@ -87,6 +89,7 @@ class Gates(nn.Module):
         self._bypassed = self._masks_only = False
         self._continued: tuple[Tensor, Tensor] | None = None
         self._one_token = OneTokenInputs()
+        self.branches: list[Branch] = []
         self.skipper = Skipper([], [])
 
     @property
@@ -287,8 +290,11 @@ class Gates(nn.Module):
             elif self.config.kind == "random":
                 salt = self.scalar("salt").long() if self.training else 0
                 current.noise = logistic_noise(inputs, len(bias), salt)
-            if self.config.kind == "branch" and samples(self.config):
-                bias = frozen_without_noise(bias, self.scalar("noise"))
+            if settles(self.config):
+                noise = self.scalar("noise")
+                weight, bias = (frozen_without_noise(one, noise) for one in (weight, bias))
+            if current.sampled is not None:
+                current.gathering = self.gathering(real.numel())
             if self.config.kind not in READ_TOKENS:
                 weight = 0 * weight  # which gives it a gradient of zeros
         gate_inputs = current.gate_inputs(weight, bias, *stacked)
@@ -296,6 +302,18 @@ class Gates(nn.Module):
             hook.gate_inputs = its_own
         if strategy is not None:
             self.skipper.begin(strategy)
+
+    def gathering(self, tokens: int) -> list[bool]:
+        """For each branch, whether a training pass over so many tokens really skips it."""
+        wanted, on_gpu = self.config.skip_in_training, self.threshold.is_cuda
+        has_settled = settles(self.config) and not noise_strength(self.config, self.steps_done)
+        may_wait = not torch.compiler.is_compiling() and not (
+            on_gpu and torch.cuda.is_current_stream_capturing()
+        )
+        if wanted is False or not has_settled or not may_wait:
+            return [False] * len(self.names)
+        least = LEAST_GPU_FLOPS if wanted is None and on_gpu else 0
+        return [tokens * one.flops >= least and can_gather(one) for one in self.branches]
 
     def _reuse_inputs(self, first: Tensor, dtype: torch.dtype) -> bool:
         """Gives the hooks the last token's inputs, unless a pass needs copies of the weights."""
@@ -345,7 +363,7 @@ class Gates(nn.Module):
     def _end_pass(self, _: Any, args: Any, output: Any) -> None:
         """Also after a pass that has failed, whose activations nothing else would free."""
         for gate_hook in self.gate_hooks if output is None else ():
-            gate_hook.input = None
+            gate_hook.input = gate_hook.gathered = None
         if not self._continued:
             self.skipper.end()
 
@@ -401,7 +419,7 @@ def install_gates(model: CausalLM, config: GateSkipConfig) -> Gates:
     if model.device.type != "meta":  # there they would lose their values
         gates.to(model.device)
     model.add_module(ATTRIBUTE, gates.train(model.training))
-    gates.skipper = Skipper(gates.gate_hooks, branches)
+    gates.branches, gates.skipper = branches, Skipper(gates.gate_hooks, branches)
     decoder, _ = find_blocks(model)
     gates.hook_handles += [
         decoder.register_forward_pre_hook(gates._open_pass, with_kwargs=True),

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from megaplug.gateskip.gathering import Gathered
 from megaplug.gateskip.inference.choices import Choice, OnDevice
 from megaplug.gateskip.sampling import chance, mask_term
 from megaplug.gateskip.stand_ins import StandIn, output_of
@@ -27,6 +28,7 @@ class GateInputs(NamedTuple):
     stand_in: StandIn | None = None
     noise: Tensor | None = None  # joins the logit in choosing, but not in scaling
     sampled: tuple[Tensor, Tensor] | None = None  # the softness, and the probe
+    gathers: bool = False  # whether a training pass gives the branch only the tokens that it keeps
 
 
 class GateHook:
@@ -40,15 +42,18 @@ class GateHook:
         # A branch that ends in a norm does not show its input there, so a stand-in's is held.
         self.holds_input = False
         self.input: Tensor | None = None
+        self.gathered: Gathered | None = None
         # In a pass that really skips: how to choose the tokens, and those chosen.
         self.strategy: type[Choice] | None = None
         self.choice: Any = None
         self.patch: Callable[[], None] | None = None  # on the host, to call before a token skips
         self.mlp_returns: int | None = None  # how many values besides its output, once it has run
 
-    def read_residual(self, _: nn.Module, args: tuple[Tensor, ...], branch_input: Tensor) -> None:
+    def read_residual(
+        self, _: nn.Module, args: tuple[Tensor, ...], branch_input: Tensor
+    ) -> Tensor | None:
         if self.gate_inputs is None:
-            return
+            return None
         stand_in = self.gate_inputs.stand_in
         if self.holds_input:
             self.input = branch_input
@@ -56,11 +61,15 @@ class GateHook:
             self.choice = self.strategy(args[0], self.gate_inputs[:4], stand_in)
             if self.choice.indices is not None and self.patch is not None:
                 self.patch()
-            return
+            return None
         with torch.autocast(args[0].device.type, enabled=False):
             residual = args[0].detach().float()
             normed = nn.functional.rms_norm(residual, residual.shape[-1:], eps=NORM_EPS)
             self._read(normed, self.gate_inputs)
+        if not self.gate_inputs.gathers:
+            return None
+        self.gathered = Gathered(self._mask(self.gate_inputs)[0], branch_input, stand_in)
+        return self.gathered.branch_input()
 
     def scale_output(self, _: nn.Module, args: Any, output: Any) -> Any:
         if self.gate_inputs is None:
@@ -73,15 +82,18 @@ class GateHook:
             x = args[0]
         if self.strategy is not None:
             update = self.choice.finished(update, x)
+        elif self.gate_inputs.gathers and self.gathered is not None:
+            update, self.gathered = self.gathered.finished(update), None
         elif self.logit is not None and stand_in is not None:
             update = self._chosen(self.gate_inputs, update, output_of(stand_in, x))
-        elif self.logit is not None:
+        if self.strategy is None and self.logit is not None and stand_in is None:
             scales = self._scales(self.gate_inputs).to(update.dtype)
             update = update * scales.view(*update.shape[:-1], -1)
         return (update, *output[1:]) if isinstance(output, tuple) else update
 
     def forget(self) -> None:
-        self.gate_inputs = self.logit = self.input = self.strategy = self.choice = self.patch = None
+        self.gate_inputs = self.logit = self.input = self.gathered = None
+        self.strategy = self.choice = self.patch = None
 
     def kept_tokens(self) -> Any:
         """Tells the attention kernel what it may leave out: see `backends.KEPT_TOKENS`."""

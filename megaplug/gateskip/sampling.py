@@ -34,12 +34,17 @@ def samples(config: GateSkipConfig) -> bool:
     return config.mask_gradient == "sampled" and config.mask_in_training and config.kind != "vector"
 
 
-def frozen_without_noise(bias: Tensor, noise: Tensor) -> Tensor:
-    """A bias whose gradient is zero once the noise has faded.
+def settles(config: GateSkipConfig) -> bool:
+    """Whether the gates stop learning once their noise has faded, so that training may skip.
 
     A gate that is only a bias, and lies on the threshold, would otherwise flip for ever.
     """
-    return torch.where(noise > 0, bias, bias.detach())
+    is_scheduled = config.kind == "scalar" and config.noise_steps > 0
+    return samples(config) and (is_scheduled or config.kind == "branch")
+
+
+def frozen_without_noise(weight: Tensor, noise: Tensor) -> Tensor:
+    return torch.where(noise > 0, weight, weight.detach())
 
 
 def noise_strength(config: GateSkipConfig, steps_done: int) -> float:

@@ -70,6 +70,9 @@ class GateSkip(Technique):
     def set_scalars(self, scalars: Scalars | None) -> None:
         self.gates.step_scalars = scalars
 
+    def waits_for_device(self, tokens: int) -> bool:
+        return any(self.gates.gathering(tokens))
+
     def forward_context(self, inputs: dict[str, Any]) -> AbstractContextManager[Any]:
         return self.gates.masking()  # the penalty needs every token's gates
 

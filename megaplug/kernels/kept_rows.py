@@ -17,6 +17,7 @@ from megaplug.kernels.support import has_kernels
 
 NORM_EPS = 1e-6
 FEW_ROWS = 64  # so many are one tile, and need no list
+NEARLY_ALL = 0.85  # of the rows. For more, our kernel takes longer than cuBLAS does for all.
 
 
 class NarrowMlp(NamedTuple):
@@ -91,7 +92,8 @@ def kept_swiglu(
 def counted_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor, listed: Tensor, count: Tensor
 ) -> Tensor:
-    """`kept_linear`, but by cuBLAS if `count`, which is on the host, is that of all the rows."""
+    """`kept_linear`, by the `count` of kept rows on the host. If that is nearly all, cuBLAS
+    computes the skipped ones too."""
     rows = x.reshape(-1, x.shape[-1])
     out: Tensor = torch.ops.megaplug.counted_linear(rows, weight, bias, scales, listed, count)
     return out.view(*x.shape[:-1], -1)
@@ -117,7 +119,7 @@ def gathered_swiglu(
 def _counted_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor, listed: Tensor, count: Tensor
 ) -> Tensor:
-    if count.item() == len(x):
+    if count.item() >= NEARLY_ALL * len(x):
         return F.linear(x, weight, bias)
     return _kept_linear(x, weight, bias, scales, listed, None)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from megaplug.kernels import tiles
 from megaplug.kernels.kept_rows import FEW_ROWS, NORM_EPS
-from megaplug.kernels.tiles import Tiling, add_gathered, fast_sigmoid
+from megaplug.kernels.tiles import Tiling, add_gathered, fast_sigmoid, follow_closely
 
 LISTING_BLOCK = 512
 ROW_TILES_TOGETHER = tl.constexpr(8)  # they share each part of the weight while it is in the cache
@@ -123,7 +123,10 @@ def one_row_kernel(
     NARROW: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    if OVERLAPS:
+        follow_closely()
     first = tl.program_id(0) * COLUMNS
     columns, out = first + tl.arange(0, COLUMNS), tl.zeros((COLUMNS,), tl.float32)
     kept = True
@@ -160,7 +163,7 @@ def _write_tile(
     if gate_ptr is not None:
         rights = tl.where(turns % 2 == 0, rights, gate_ptr + starts)
     out = tl.zeros((lefts.shape[0], COLUMNS), tl.float32)
-    out = add_gathered(out, lefts, rights, None, LAYOUT[1], LAYOUT[3], DEPTH)
+    out = add_gathered(out, lefts, rights, None, LAYOUT[1], LAYOUT[3], DEPTH, is_written)
 
     columns, product = column_tile * WRITTEN + tl.arange(0, WRITTEN), out
     if gate_ptr is not None:
@@ -189,10 +192,13 @@ def few_rows_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    if OVERLAPS:
+        follow_closely()
     WRITTEN: tl.constexpr = COLUMNS if gate_ptr is None else COLUMNS // 2
     ACROSS: tl.constexpr = (LAYOUT[0] + WRITTEN - 1) // WRITTEN
-    tile, rows = tl.program_id(0), tl.arange(0, ROWS)
+    tile, rows = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     kept = tl.load(scales_ptr + rows, rows < height, 0.0) != 0
     skipped = (rows < height) & ~kept
     lefts, outs = x_ptr + rows % height * LAYOUT[1], out_ptr + rows * LAYOUT[0]
@@ -327,18 +333,26 @@ def launch_linear(
     small, small_gate, *_ = *(matrix.contiguous() for matrix in narrow), None, None
     operands, pair = (x, weight, gate, bias, small, small_gate), 1 if gate is None else 2
     layouts = [(*one.shape, *one.stride()) for one in (weight, weight if small is None else small)]
+    overlaps = dict.fromkeys(("OVERLAPS", "launch_pdl"), tiles.overlaps_launches(x.device))
     with torch.cuda.device_of(x):
         if listed is None and len(x) == 1:
             columns, depth, warps = _one_row_tiling(weight, pair)
             one_row_kernel[(triton.cdiv(len(weight), columns),)](
-                *operands, scales, out, *layouts, columns, depth, num_warps=warps
+                *operands, scales, out, *layouts, columns, depth, num_warps=warps, **overlaps
             )
             return out
         tiling = _rows_tiling(x, len(weight) * pair)
         tiles_across = [triton.cdiv(len(w) * pair, tiling.columns) for w in (weight, *narrow[:1])]
         if listed is None:
-            few_rows_kernel[(sum(tiles_across),)](
-                *operands, scales, out, len(x), *layouts, *tiling.shape, **tiling.options
+            few_rows_kernel[(triton.cdiv(len(x), tiling.rows), sum(tiles_across))](
+                *operands,
+                scales,
+                out,
+                len(x),
+                *layouts,
+                *tiling.shape,
+                **tiling.options,
+                **overlaps,
             )
             return out
         most = triton.cdiv(len(x), tiling.rows) * sum(tiles_across)

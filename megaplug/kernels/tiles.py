@@ -46,21 +46,31 @@ def add_gathered(
     WIDTH: tl.constexpr,
     INPUT_STRIDE: tl.constexpr,
     DEPTH: tl.constexpr,
+    has_row: tl.tensor = None,
 ) -> tl.tensor:
     """The same by pointers to the tile's rows of `x` and to its columns of the weight.
 
-    `has_column` is None if all of those can be read.
+    `has_column` and `has_row` are None if all of those are to be read.
     """
     for start in range(0, WIDTH, DEPTH):
         depths = start + tl.arange(0, DEPTH)
         inside = (depths < WIDTH) | (WIDTH % DEPTH == 0)
-        left = tl.load(lefts[:, None] + depths[None, :], inside[None, :], 0.0)
-        has_right = inside[:, None]
+        has_left, has_right = inside[None, :], inside[:, None]
+        if has_row is not None:
+            has_left = has_left & has_row[:, None]
+        left = tl.load(lefts[:, None] + depths[None, :], has_left, 0.0)
         if has_column is not None:
             has_right = has_right & has_column[None, :]
         right = tl.load(rights[None, :] + depths[:, None] * INPUT_STRIDE, has_right, 0.0)
         tile = tl.dot(left, right, tile, input_precision="ieee")
     return tile
+
+
+@triton.jit
+def follow_closely() -> None:
+    """Comes first in a kernel with `launch_pdl`: waits for the last one, and lets the next load."""
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -140,6 +150,12 @@ def limits(device: torch.device) -> tuple[int, int]:
         return 2, 227 * 1024
     properties: Any = torch.cuda.get_device_properties(device)
     return properties.multi_processor_count, properties.shared_memory_per_block_optin
+
+
+@functools.cache
+def overlaps_launches(device: torch.device) -> bool:
+    """From Hopper on, a kernel may be launched while the one before it still runs."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def aligned_empty(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:

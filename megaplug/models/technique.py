@@ -105,6 +105,10 @@ class Technique:
             return self._scalars[name]
         return torch.full((), self.schedule()[name], dtype=torch.float64, device=device)
 
+    def waits_for_device(self, tokens: int) -> bool:
+        """Whether the coming step's pass over so many tokens does. It is then not captured."""
+        return False
+
     def forward_context(self, inputs: dict[str, Any]) -> AbstractContextManager[Any]:
         """Surrounds a forward pass that has labels. It may add to the pass's `inputs`."""
         return nullcontext()

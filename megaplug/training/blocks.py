@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from megaplug.attachment.handle import Handle
+from megaplug.gateskip.gathering import can_gather
 from megaplug.models.fast.compiling import compile_forward
 from megaplug.models.structure import find_blocks
 
@@ -31,10 +32,11 @@ def prepare_blocks(
             norm.forward = _by_mode(
                 compile_forward(norm.forward, lean, fallback_to_eager), norm.forward
             )
+    gathers = handle.gates is not None and any(map(can_gather, handle.gates.branches))
     for block in blocks if compile or recompute else ():
-        training = (
-            compile_forward(block.forward, lean, fallback_to_eager) if compile else block.forward
-        )
+        training = block.forward
+        if compile:
+            training = compile_forward(training, lean, fallback_to_eager, gathers=gathers)
         if recompute:
             training = functools.partial(checkpoint, training, use_reentrant=False)
         block.forward = _by_mode(training, block.forward)

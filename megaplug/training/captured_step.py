@@ -83,7 +83,7 @@ class CapturedStep:
         inputs = [bucketed(batch) for batch in micro_batches], scalars
         # Plain steps go on the graph's stream too, since autograd remembers a weight's stream.
         with cuda_graphs.side_stream(self._device):
-            if (shape := self._shape_to_capture(inputs[0])) is None:
+            if (shape := self._shape_to_capture(handle, inputs[0])) is None:
                 return step(inputs)
             if shape.inputs is None:
                 shape.inputs = tree_map_only(Tensor, torch.clone, inputs)
@@ -97,12 +97,15 @@ class CapturedStep:
             graph.replay()
             return output
 
-    def _shape_to_capture(self, micro_batches: Sequence[Batch]) -> _Shape | None:
+    def _shape_to_capture(self, handle: Handle, micro_batches: Sequence[Batch]) -> _Shape | None:
         mine = tuple(getattr(value, "shape", value) for value in tree_leaves(micro_batches))
         has_targets = all(batch.get("counted_labels") for batch in micro_batches)
-        key, all_have = zip(*distributed.all_gather([hash(mine) % 2**53, has_targets]), strict=True)
-        if not all(all_have):
-            return None  # the host looks into such a batch
+        tokens = max(batch["input_ids"].numel() for batch in micro_batches)
+        # The host looks into a batch without targets.
+        waits = not has_targets or any(one.waits_for_device(tokens) for one in handle.techniques)
+        key, all_waits = zip(*distributed.all_gather([hash(mine) % 2**53, waits]), strict=True)
+        if any(all_waits):
+            return None
         if (shape := self._shapes.get(key)) is None:
             self._shapes[key] = _Shape()
             waiting = [seen for seen, one in self._shapes.items() if one.graph is None]

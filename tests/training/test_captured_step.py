@@ -147,6 +147,18 @@ def test_captured_steps_are_the_plain_ones_while_every_schedule_moves(replays, k
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("compile", [False, True])
+def test_steps_that_really_skip_leave_the_graph(replays, compile):
+    def skipping(handle):
+        handle.gates.config.skip_in_training = True
+
+    masked = run(tiny.model, {}, False, compile=compile)
+    skipped = run(tiny.model, {}, True, edit=skipping, compile=compile)
+    assert len(replays) == STEPS - 4 - 2  # the noise has faded in the last two
+    assert skipped[:, 0] == pytest.approx(masked[:, 0], rel=2e-3)
+
+
+@pytest.mark.gpu
 def test_captured_steps_on_our_attention_kernels_follow_pytorchs(replays):
     build = functools.partial(tiny.model, head_dim=64)
     with pytest.MonkeyPatch.context() as patch:

@@ -1,0 +1,63 @@
+"""Times a forward and backward pass through a gated model's blocks, and prints a Markdown table.
+
+python -m benchmarks.skipping_in_training RUN/model --text wikitext.txt --rows 4 16
+
+The gates have settled, and the pass either masks or really skips. The peer is the same weights
+without gates. On a GPU all three are compiled, and none is a CUDA graph.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import megaplug
+from benchmarks import skipping
+from benchmarks.timing import WrongResultError
+from megaplug.evaluation import timing
+from megaplug.models.structure import find_blocks
+from megaplug.training.blocks import prepare_blocks
+
+ROUNDS, LENGTH = 5, 512
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = skipping.parser_for("benchmarks.skipping_in_training", __doc__)
+    parser.add_argument("--rows", nargs="+", type=int, default=[4], help=f"of {LENGTH} tokens")
+    options = parser.parse_args(arguments)
+    model, text = skipping.model_and_text(options)
+    twin = timing.ungated_twin(model.requires_grad_(True).train())
+    for one in model, twin:
+        prepare_blocks(megaplug.attach(one), compile=text.is_cuda, recompute=False)
+    print("| Tokens | Ungated, tokens/s | Masking | Skipping | Over masking |\n" + "|---" * 5 + "|")
+    for rows in options.rows:
+        print(_line(model, twin, skipping.stretches(text, rows, LENGTH)), flush=True)
+
+
+def _line(model: Any, twin: Any, ids: Tensor) -> str:
+    gates, gradients = model.gateskip, {}
+
+    def speed(skips: bool | None, _: int) -> float:
+        settled = {"budget_warmup_steps": 0, "noise_steps": 1, "skip_in_training": skips}
+        gates.config, gates.steps_done = dataclasses.replace(gates.config, **settled), 1
+        decoder, blocks = find_blocks(twin if skips is None else model)
+        model.zero_grad()
+        began = timing.now_s(ids.device)
+        decoder(input_ids=ids, use_cache=False)[0][..., 0].sum().backward()
+        elapsed_s = timing.now_s(ids.device) - began
+        gradients[skips] = torch.stack([p.grad.float().norm() for p in blocks.parameters()])
+        return ids.numel() / elapsed_s
+
+    measures = {skips: functools.partial(speed, skips) for skips in (None, False, True)}
+    ungated, masking, skipped = timing.interleaved_medians(measures, ROUNDS).values()
+    if not (error := float((gradients[True] / gradients[False] - 1).abs().median())) < 0.05:
+        raise WrongResultError(f"half of the gradients' norms are {error:.2g} or more from masking")
+    cells = f"{ungated:,.0f} | {masking:,.0f} | {skipped:,.0f} | {skipped / masking:.2f}"
+    return f"| {ids.numel():,} | {cells} |"
+
+
+if __name__ == "__main__":
+    main()
