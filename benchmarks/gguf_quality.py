@@ -5,6 +5,7 @@ python -m benchmarks.gguf_quality ours.gguf theirs.gguf --model HuggingFaceTB/Sm
 
 Each file's weights are dequantized, and run in fp32 in the model's own class. With
 --llama-perplexity, that program runs the files instead, and the first should be an unrounded one.
+Only that way takes a pruned file.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 python -m benchmarks.skipping_in_training RUN/model --text wikitext.txt --rows 4 16
 
-The gates have settled, and the pass either masks or really skips. The peer is the same weights
+The gates are frozen, and the pass either masks or really skips. The peer is the same weights
 without gates. On a GPU all three are compiled, and none is a CUDA graph.
 """
 
@@ -18,6 +18,7 @@ import megaplug
 from benchmarks import skipping
 from benchmarks.timing import WrongResultError
 from megaplug.evaluation import timing
+from megaplug.gateskip.sampling import samples
 from megaplug.models.structure import find_blocks
 from megaplug.training.blocks import prepare_blocks
 
@@ -29,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--rows", nargs="+", type=int, default=[4], help=f"of {LENGTH} tokens")
     options = parser.parse_args(arguments)
     model, text = skipping.model_and_text(options)
+    if not samples(model.gateskip.config):
+        parser.error("only gates that were trained with sampled masks skip in training")
     twin = timing.ungated_twin(model.requires_grad_(True).train())
     for one in model, twin:
         prepare_blocks(megaplug.attach(one), compile=text.is_cuda, recompute=False)
@@ -41,8 +44,8 @@ def _line(model: Any, twin: Any, ids: Tensor) -> str:
     gates, gradients = model.gateskip, {}
 
     def speed(skips: bool | None, _: int) -> float:
-        settled = {"budget_warmup_steps": 0, "noise_steps": 1, "skip_in_training": skips}
-        gates.config, gates.steps_done = dataclasses.replace(gates.config, **settled), 1
+        frozen = {"budget_warmup_steps": 0, "noise_steps": 1, "skip_in_training": skips}
+        gates.config, gates.steps_done = dataclasses.replace(gates.config, **frozen), 1
         decoder, blocks = find_blocks(twin if skips is None else model)
         model.zero_grad()
         began = timing.now_s(ids.device)

@@ -34,11 +34,11 @@ from megaplug.gateskip.inference.skipping import Skipper, choose_strategy
 from megaplug.gateskip.sampling import (
     READ_TOKENS,
     Price,
+    freezes,
     frozen_without_noise,
     logistic_noise,
     noise_strength,
     samples,
-    settles,
 )
 from megaplug.gateskip.stand_ins import StandIns
 from megaplug.gateskip.statistics import GateStatistics
@@ -290,7 +290,7 @@ class Gates(nn.Module):
             elif self.config.kind == "random":
                 salt = self.scalar("salt").long() if self.training else 0
                 current.noise = logistic_noise(inputs, len(bias), salt)
-            if settles(self.config):
+            if freezes(self.config):
                 noise = self.scalar("noise")
                 weight, bias = (frozen_without_noise(one, noise) for one in (weight, bias))
             if current.sampled is not None:
@@ -306,11 +306,11 @@ class Gates(nn.Module):
     def gathering(self, tokens: int) -> list[bool]:
         """For each branch, whether a training pass over so many tokens really skips it."""
         wanted, on_gpu = self.config.skip_in_training, self.threshold.is_cuda
-        has_settled = settles(self.config) and not noise_strength(self.config, self.steps_done)
+        is_frozen = freezes(self.config) and not noise_strength(self.config, self.steps_done)
         may_wait = not torch.compiler.is_compiling() and not (
             on_gpu and torch.cuda.is_current_stream_capturing()
         )
-        if wanted is False or not has_settled or not may_wait:
+        if wanted is False or not is_frozen or not may_wait:
             return [False] * len(self.names)
         least = LEAST_GPU_FLOPS if wanted is None and on_gpu else 0
         return [tokens * one.flops >= least and can_gather(one) for one in self.branches]

@@ -1,7 +1,7 @@
 """Real skipping in training: an MLP gets only the tokens that it keeps, and its stand-in the rest.
 
 A gate learns from what a branch would have given to a token that skipped it. So this begins once
-the gates have settled, and the gradients are then those of masking. Attention is always masked: its
+the gates are frozen, and the gradients are then those of masking. Attention is always masked: its
 queries and its output are a small part of a block.
 """
 
@@ -15,7 +15,7 @@ from megaplug.models.structure import Branch
 
 # On a GPU the host must wait for each MLP's count of tokens, which rules out a CUDA graph. That
 # pays from this many FLOPs in one MLP's forward pass.
-LEAST_GPU_FLOPS = 4e11
+LEAST_GPU_FLOPS = 8e11
 
 
 def can_gather(branch: Branch) -> bool:

@@ -34,7 +34,7 @@ def samples(config: GateSkipConfig) -> bool:
     return config.mask_gradient == "sampled" and config.mask_in_training and config.kind != "vector"
 
 
-def settles(config: GateSkipConfig) -> bool:
+def freezes(config: GateSkipConfig) -> bool:
     """Whether the gates stop learning once their noise has faded, so that training may skip.
 
     A gate that is only a bias, and lies on the threshold, would otherwise flip for ever.

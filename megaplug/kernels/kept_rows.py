@@ -17,6 +17,7 @@ from megaplug.kernels.support import has_kernels
 
 NORM_EPS = 1e-6
 FEW_ROWS = 64  # so many are one tile, and need no list
+PARTS = 8  # of the sums in a few rows' down projection, which alone has too few tiles to fill a GPU
 NEARLY_ALL = 0.85  # of the rows. For more, our kernel takes longer than cuBLAS does for all.
 
 
@@ -85,7 +86,16 @@ def kept_swiglu(
     """Llama's MLP, from its gate, up and down `weights`, in the kept rows. The others get the
     `narrow` one's output, or zeros."""
     rows, matrices = x.reshape(-1, x.shape[-1]), [*weights, *(narrow or ())]
-    out: Tensor = torch.ops.megaplug.kept_swiglu(rows, matrices, scales, listed)
+    is_split = (
+        listed is None
+        and len(rows) > 1
+        and all(w.shape[1] % (16 * PARTS) == 0 for w in matrices[2::3])
+    )
+    out: Tensor = torch.ops.megaplug.kept_swiglu(
+        rows, matrices, scales, listed, PARTS if is_split else 1
+    )
+    if is_split:  # here the compiler fuses the sum with what follows
+        out = out.view(PARTS, len(rows), -1).sum(0).to(x.dtype)
     return out.view(*x.shape[:-1], -1)
 
 
@@ -156,13 +166,16 @@ def _swiglu_into(out: Tensor, x: Tensor, weights: Sequence[Tensor]) -> None:
     torch.mm(inner, down.T, out=out)
 
 
-def _kept_swiglu(x: Tensor, weights: list[Tensor], scales: Tensor, listed: Tensor | None) -> Tensor:
+def _kept_swiglu(
+    x: Tensor, weights: list[Tensor], scales: Tensor, listed: Tensor | None, parts: int
+) -> Tensor:
     if has_kernels(x):
         from megaplug.kernels import kept_rows_triton
 
-        return kept_rows_triton.launch_swiglu(x, weights, scales, listed)
+        return kept_rows_triton.launch_swiglu(x, weights, scales, listed, parts)
     listed = _list_rows(scales)
-    return _listed_swiglu(x, weights, listed)[listed[len(x) + 1 :]]
+    out = _listed_swiglu(x, weights, listed)[listed[len(x) + 1 :]]
+    return out if parts == 1 else F.pad(out.float(), (0, 0, 0, (parts - 1) * len(x)))
 
 
 def _list_rows(scales: Tensor) -> Tensor:
@@ -221,9 +234,11 @@ operators.define(
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 operators.define(
-    "kept_swiglu(Tensor x, Tensor[] weights, Tensor scales, Tensor? listed) -> Tensor",
+    "kept_swiglu(Tensor x, Tensor[] weights, Tensor scales, Tensor? listed, int parts) -> Tensor",
     _kept_swiglu,
-    lambda x, weights, *_: x.new_empty(x.shape[0], weights[2].shape[0]),
+    lambda x, weights, scales, listed, parts: x.new_empty(
+        parts * x.shape[0], weights[2].shape[0], dtype=x.dtype if parts == 1 else torch.float32
+    ),
 )
 operators.define(
     "listed_swiglu(Tensor x, Tensor[] weights, Tensor listed) -> Tensor",

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from megaplug.kernels import tiles
 from megaplug.kernels.kept_rows import FEW_ROWS, NORM_EPS
-from megaplug.kernels.tiles import Tiling, add_gathered, fast_sigmoid, follow_closely
+from megaplug.kernels.tiles import Tiling, add_gathered, fast_sigmoid
 
 LISTING_BLOCK = 512
 ROW_TILES_TOGETHER = tl.constexpr(8)  # they share each part of the weight while it is in the cache
@@ -123,10 +123,7 @@ def one_row_kernel(
     NARROW: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
-    if OVERLAPS:
-        follow_closely()
     first = tl.program_id(0) * COLUMNS
     columns, out = first + tl.arange(0, COLUMNS), tl.zeros((COLUMNS,), tl.float32)
     kept = True
@@ -192,25 +189,25 @@ def few_rows_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
-    if OVERLAPS:
-        follow_closely()
     WRITTEN: tl.constexpr = COLUMNS if gate_ptr is None else COLUMNS // 2
     ACROSS: tl.constexpr = (LAYOUT[0] + WRITTEN - 1) // WRITTEN
     tile, rows = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     kept = tl.load(scales_ptr + rows, rows < height, 0.0) != 0
     skipped = (rows < height) & ~kept
-    lefts, outs = x_ptr + rows % height * LAYOUT[1], out_ptr + rows * LAYOUT[0]
+    part, starts = tl.program_id(2), x_ptr + rows % height * (tl.num_programs(2) * LAYOUT[1])
+    outs = out_ptr + (part * height + rows) * LAYOUT[0]
     if (tile < ACROSS) & (tl.sum(kept.to(tl.int32)) > 0):
-        _write_tile(lefts, weight_ptr, gate_ptr, bias_ptr, outs, kept, tile, LAYOUT, COLUMNS, DEPTH)
+        lefts, rights = starts + part * LAYOUT[1], weight_ptr + part * LAYOUT[1] * LAYOUT[3]
+        _write_tile(lefts, rights, gate_ptr, bias_ptr, outs, kept, tile, LAYOUT, COLUMNS, DEPTH)
     if narrow_ptr is None:
         columns = tile * WRITTEN + tl.arange(0, WRITTEN)[None, :]
         tl.store(outs[:, None] + columns, 0.0, skipped[:, None] & (columns < LAYOUT[0]))
     elif (tile >= ACROSS) & (tl.sum(skipped.to(tl.int32)) > 0):
         own = tile - ACROSS
+        lefts, rights = starts + part * NARROW[1], narrow_ptr + part * NARROW[1] * NARROW[3]
         _write_tile(
-            lefts, narrow_ptr, narrow_gate_ptr, None, outs, skipped, own, NARROW, COLUMNS, DEPTH
+            lefts, rights, narrow_gate_ptr, None, outs, skipped, own, NARROW, COLUMNS, DEPTH
         )
 
 
@@ -309,11 +306,11 @@ def launch_gating(inner: Tensor, gates: Tensor) -> None:
 
 
 def launch_swiglu(
-    x: Tensor, weights: list[Tensor], scales: Tensor, listed: Tensor | None
+    x: Tensor, weights: list[Tensor], scales: Tensor, listed: Tensor | None, parts: int = 1
 ) -> Tensor:
     gate, up, down, *narrow = weights
     inner = launch_linear(x, up, None, scales, listed, gate, narrow[1::-1])
-    return launch_linear(inner, down, None, scales, listed, None, narrow[2:])
+    return launch_linear(inner, down, None, scales, listed, None, narrow[2:], parts)
 
 
 def launch_linear(
@@ -324,27 +321,32 @@ def launch_linear(
     listed: Tensor | None,
     gate: Tensor | None,
     narrow: Sequence[Tensor] = (),
+    parts: int = 1,
 ) -> Tensor:
     """`narrow` is a smaller weight, and its gate, for the skipped rows. They then read and write
-    only as many columns as that has."""
+    only as many columns as that has. A few rows' sums may be left in several `parts`, which are
+    stacked in fp32."""
     if gate is not None and gate.stride() != weight.stride():
         weight, gate = weight.contiguous(), gate.contiguous()
-    x, out = x.contiguous(), x.new_empty(len(x), len(weight))
+    x, dtype = x.contiguous(), x.dtype if parts == 1 else torch.float32
+    out = x.new_empty(parts * len(x), len(weight), dtype=dtype)
     small, small_gate, *_ = *(matrix.contiguous() for matrix in narrow), None, None
     operands, pair = (x, weight, gate, bias, small, small_gate), 1 if gate is None else 2
-    layouts = [(*one.shape, *one.stride()) for one in (weight, weight if small is None else small)]
-    overlaps = dict.fromkeys(("OVERLAPS", "launch_pdl"), tiles.overlaps_launches(x.device))
+    layouts = [
+        (len(one), one.shape[1] // parts, *one.stride())
+        for one in (weight, weight if small is None else small)
+    ]
     with torch.cuda.device_of(x):
         if listed is None and len(x) == 1:
             columns, depth, warps = _one_row_tiling(weight, pair)
             one_row_kernel[(triton.cdiv(len(weight), columns),)](
-                *operands, scales, out, *layouts, columns, depth, num_warps=warps, **overlaps
+                *operands, scales, out, *layouts, columns, depth, num_warps=warps
             )
             return out
-        tiling = _rows_tiling(x, len(weight) * pair)
+        tiling = _rows_tiling(x, len(weight) * pair * parts, pair)
         tiles_across = [triton.cdiv(len(w) * pair, tiling.columns) for w in (weight, *narrow[:1])]
         if listed is None:
-            few_rows_kernel[(triton.cdiv(len(x), tiling.rows), sum(tiles_across))](
+            few_rows_kernel[(triton.cdiv(len(x), tiling.rows), sum(tiles_across), parts)](
                 *operands,
                 scales,
                 out,
@@ -352,7 +354,6 @@ def launch_linear(
                 *layouts,
                 *tiling.shape,
                 **tiling.options,
-                **overlaps,
             )
             return out
         most = triton.cdiv(len(x), tiling.rows) * sum(tiles_across)
@@ -369,12 +370,18 @@ def _one_row_tiling(weight: Tensor, pair: int) -> tuple[int, int, int]:
     return 4 // pair, min(2048, triton.next_power_of_2(weight.shape[1])), 8 // pair
 
 
-def _rows_tiling(x: Tensor, columns: int) -> Tiling:
+def _rows_tiling(x: Tensor, columns: int, pair: int) -> Tiling:
     """With few rows and columns, wide tiles would leave most multiprocessors idle. With many
     columns, shallow tiles let two programs share one, so a stand-in's few need no second round."""
-    tiling = Tiling.of(x)
+    tiling, processors = Tiling.of(x), tiles.limits(x.device)[0]
     if len(x) > FEW_ROWS:
-        return tiling
-    if columns // tiling.columns < tiles.limits(x.device)[0] // 2:
-        return dataclasses.replace(tiling, columns=32, depth=2 * tiling.depth)
+        smaller = [Tiling(128, 128, 64, 8, 4), Tiling(64, 64, 128, 4, 5), Tiling(64, 32, 256, 4, 4)]
+        least = len(x) * columns * pair / (0.75 * processors)
+        small_enough = [one for one in (tiling, *smaller) if one.rows * one.columns <= least]
+        return tiles.first_to_fit([*small_enough, smaller[-1], tiling], x)
+    if columns // tiling.columns < processors // 2:
+        depth = 256 if tiling.rows == 16 else 128
+        return dataclasses.replace(tiling, columns=16, depth=min(depth, 2 * tiling.depth))
+    if pair == 2 and tiling.rows > 16:
+        tiling = dataclasses.replace(tiling, columns=64)
     return dataclasses.replace(tiling, depth=min(tiling.depth, 64))

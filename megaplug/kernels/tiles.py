@@ -67,13 +67,6 @@ def add_gathered(
 
 
 @triton.jit
-def follow_closely() -> None:
-    """Comes first in a kernel with `launch_pdl`: waits for the last one, and lets the next load."""
-    tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
 def fast_sigmoid(x: tl.tensor) -> tl.tensor:
     return tl.fdiv(1.0, 1 + tl.exp2(x * -LOG2_E))
 
@@ -150,12 +143,6 @@ def limits(device: torch.device) -> tuple[int, int]:
         return 2, 227 * 1024
     properties: Any = torch.cuda.get_device_properties(device)
     return properties.multi_processor_count, properties.shared_memory_per_block_optin
-
-
-@functools.cache
-def overlaps_launches(device: torch.device) -> bool:
-    """From Hopper on, a kernel may be launched while the one before it still runs."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def aligned_empty(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:

@@ -16,12 +16,15 @@ from benchmarks import (
     power_saver,
     shapes,
     skipping,
+    skipping_in_training,
     step,
 )
 from benchmarks.timing import WrongResultError
 from megaplug.energy.control.gpu import open_gpu
 from megaplug.energy.simulator.boards import BOARDS
 from megaplug.energy.simulator.runs import Phase
+from megaplug.errors import ExportError
+from megaplug.gateskip import gathering
 from megaplug.gateskip.inference import on_host
 from tests import tiny
 from tests.export.writing import write_gguf
@@ -118,6 +121,25 @@ def test_the_skipping_benchmark_keeps_its_budgets_and_refuses_a_wrong_scatter(
 
 
 @on_cpu
+def test_the_training_benchmark_refuses_other_gradients_than_maskings(
+    monkeypatch, tmp_path, tokenizer, text, capsys
+):
+    monkeypatch.setattr(skipping_in_training, "ROUNDS", 1)
+    monkeypatch.setattr(skipping_in_training, "LENGTH", 64)
+    gates = {"budget_warmup_steps": 0, "mask_in_training": True, "mask_gradient": "sampled"}
+    handle = megaplug.attach(tiny.model(), gateskip=gates)
+    handle.calibrate({"input_ids": tiny.tokens(8, 64)})
+    megaplug.save(handle.model, tmp_path / "m", tokenizer=tokenizer)
+    skipping_in_training.main(arguments := [str(tmp_path / "m"), f"--text={text}"])
+    assert capsys.readouterr().out.splitlines()[-1].startswith("| 256 |")
+
+    moved = gathering._moved
+    monkeypatch.setattr(gathering, "_moved", lambda *arguments: 2 * moved(*arguments))
+    with pytest.raises(WrongResultError):
+        skipping_in_training.main(arguments)
+
+
+@on_cpu
 def test_generation_refuses_tokens_that_the_model_would_not_write(monkeypatch):
     monkeypatch.setattr(generation, "MIN_TIME_S", 0)
     assert "tokens_per_s" in generation.run("megaplug", 2, TINY)
@@ -137,6 +159,14 @@ def test_a_file_is_scored_by_its_own_weights(model_path, tokenizer, tmp_path, ca
     )
     *_, same, other = capsys.readouterr().out.splitlines()
     assert ("1.000 x" in same, "1.000 x" in other) == (True, False)
+
+
+def test_a_file_of_other_shapes_is_not_scored(model_path, tokenizer, tmp_path, text):
+    write_gguf(tiny.model(intermediate_size=32), tokenizer, "tiny", "f32", tmp_path / "a.gguf")
+    with pytest.raises(ExportError, match="has the shape"):
+        gguf_quality.main(
+            [str(tmp_path / "a.gguf"), f"--model={model_path}", f"--texts={text}", "--most=1"]
+        )
 
 
 def test_a_file_is_scored_on_questions_alone(model_path, tokenizer, tmp_path, capsys):

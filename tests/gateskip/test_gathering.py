@@ -15,7 +15,7 @@ RECIPE |= {"budget_warmup_steps": 0, "budget_end": 0.7, "noise_steps": 1}
 IDS = tiny.tokens(4, 24)
 
 
-def settled(model, device="cpu", **settings):
+def frozen(model, device="cpu", **settings):
     config = GateSkipConfig(**RECIPE | settings)
     handle = attach(model.to(device), gateskip=config, loss=LossArguments("per_token_loss"))
     torch.manual_seed(0)
@@ -54,8 +54,8 @@ def test_skipping_gives_the_loss_and_gradients_of_masking(family, share, recompu
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-    masking = settled(copy.deepcopy(model), stand_in_share=share, skip_in_training=False)
-    skipping = settled(model, stand_in_share=share)
+    masking = frozen(copy.deepcopy(model), stand_in_share=share, skip_in_training=False)
+    skipping = frozen(model, stand_in_share=share)
     prepare_blocks(skipping, compile=False, recompute=recompute)
     torch.testing.assert_close(step(skipping), step(masking))
     assert set(tokens_given(masking)) == {IDS.numel()}
@@ -64,7 +64,7 @@ def test_skipping_gives_the_loss_and_gradients_of_masking(family, share, recompu
 
 def test_adapters_skip_too():
     add_adapters(model := tiny.model(), LoraConfig(enabled=True))
-    masking, skipping = settled(copy.deepcopy(model), skip_in_training=False), settled(model)
+    masking, skipping = frozen(copy.deepcopy(model), skip_in_training=False), frozen(model)
     torch.testing.assert_close(step(skipping), step(masking))
     assert max(tokens_given(skipping)) < IDS.numel()
 
@@ -72,7 +72,7 @@ def test_adapters_skip_too():
 @pytest.mark.parametrize("threshold", [-100.0, 0.0, 100.0])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_compiled_blocks_take_any_count_of_tokens_in_one_graph(device, threshold):
-    masking, skipping = (settled(tiny.model(), device, skip_in_training=on) for on in (False, True))
+    masking, skipping = (frozen(tiny.model(), device, skip_in_training=on) for on in (False, True))
     prepare_blocks(skipping, compile=True, recompute=threshold == 0)
     torch._dynamo.utils.counters.clear()
     for value in threshold, 0.3:
@@ -83,7 +83,7 @@ def test_compiled_blocks_take_any_count_of_tokens_in_one_graph(device, threshold
 
 
 def test_the_gates_learn_and_see_every_token_until_their_noise_has_faded():
-    handle = settled(tiny.model())
+    handle = frozen(tiny.model())
     assert not step(handle)["gateskip.weight"].any()
     assert not step(handle)["gateskip.bias"].any()
     assert step(handle)["gateskip.stand_ins.down"].any()
@@ -92,20 +92,20 @@ def test_the_gates_learn_and_see_every_token_until_their_noise_has_faded():
     assert set(tokens_given(handle)) == {IDS.numel()}
 
 
-def test_gates_whose_noise_has_no_steps_never_settle():
-    handle = settled(tiny.model(), noise_steps=0)
+def test_gates_whose_noise_has_no_steps_never_freeze():
+    handle = frozen(tiny.model(), noise_steps=0)
     assert step(handle)["gateskip.weight"].any()
     assert set(tokens_given(handle)) == {IDS.numel()}
 
 
 def test_a_router_sees_every_token():
-    handle = settled(tiny.model("mixtral"))
+    handle = frozen(tiny.model("mixtral"))
     assert set(tokens_given(handle)) == {IDS.numel()}
 
 
 @pytest.mark.gpu
 def test_a_gpu_skips_only_in_a_large_pass(monkeypatch):
-    handle = settled(tiny.model(), "cuda")
+    handle = frozen(tiny.model(), "cuda")
     assert set(tokens_given(handle)) == {IDS.numel()}
     monkeypatch.setattr(gates_module, "LEAST_GPU_FLOPS", 1e3)
     assert max(tokens_given(handle)) < IDS.numel()

@@ -81,6 +81,22 @@ def test_the_mlp_gives_the_skipped_rows_to_the_narrow_one(device, dtype, width, 
     close(kept_rows.gathered_swiglu(x, whole, narrow, listed), expected, dtype)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize(("height", "share"), [(5, 0), (5, 1), (40, 0.6)])
+def test_the_parts_of_a_few_rows_sums_add_up(device, dtype, narrow, height, share):
+    from megaplug.kernels.kept_rows_triton import launch_swiglu
+
+    shapes = [shape for n in (384, 128)[: 1 + narrow] for shape in ((n, 72), (n, 72), (72, n))]
+    weights = [(torch.randn(shape, device=device) / 12).to(dtype) for shape in shapes]
+    x = torch.randn(height, 72, device=device).to(dtype)
+    scales = (torch.rand(height, device=device) < share).to(dtype)
+    expected = launch_swiglu(x, weights, scales, None)
+    parts = launch_swiglu(x, weights, scales, None, kept_rows.PARTS)
+    close(parts.view(kept_rows.PARTS, height, 72).sum(0), expected, dtype)
+    close(kept_rows.kept_swiglu(x, weights[:3], weights[3:], scales, None), expected, dtype)
+
+
 def test_the_gating_kernel_multiplies_in_place(device, dtype):
     from megaplug.kernels.kept_rows_triton import launch_gating
 

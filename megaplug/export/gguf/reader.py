@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megaplug.errors import ExportError
 from megaplug.export.gguf.layout import Layout
 from megaplug.quantization.grids import GRIDS
 from megaplug.quantization.unpacking import dequantize
@@ -41,7 +42,11 @@ class GgufReader:
 
     def read(self, name: str, into: Tensor | None = None) -> Tensor:
         """The fp32 values of the file's tensor of this name."""
-        kind, offset = self._tensors[name]
+        kind, offset, shape = self._tensors[name]
+        if shape != (wanted := tuple(self.layout.shapes[name])):
+            raise ExportError(
+                f"{name} has the shape {shape} in {self.path}, but should be {wanted}."
+            )
         tensor = torch.empty(self.layout.shapes[name]) if into is None else into
         width = tensor.shape[-1]
         (row_bytes,) = gguf.quant_shape_to_byte_shape((width,), kind)
@@ -85,8 +90,8 @@ class GgufReader:
         return None
 
 
-def _tensor_table(file: BinaryIO) -> dict[str, tuple[gguf.GGMLQuantizationType, int]]:
-    """Each tensor's type, and where in the file its data starts."""
+def _tensor_table(file: BinaryIO) -> dict[str, tuple[gguf.GGMLQuantizationType, int, Any]]:
+    """Each tensor's type, where in the file its data starts, and its shape."""
     _, _, tensors, keys = _unpack(file, "4sIQQ")
     for _ in range(keys):
         _text(file)
@@ -94,10 +99,10 @@ def _tensor_table(file: BinaryIO) -> dict[str, tuple[gguf.GGMLQuantizationType, 
     table = {}
     for _ in range(tensors):
         name, (dimensions,) = _text(file).decode(), _unpack(file, "I")
-        *_, kind, offset = _unpack(file, f"{dimensions}QIQ")
-        table[name] = gguf.GGMLQuantizationType(kind), offset
+        *sizes, kind, offset = _unpack(file, f"{dimensions}QIQ")
+        table[name] = gguf.GGMLQuantizationType(kind), offset, tuple(sizes[::-1])
     start = gguf.GGUFWriter.ggml_pad(file.tell(), gguf.GGUF_DEFAULT_ALIGNMENT)
-    return {name: (kind, start + offset) for name, (kind, offset) in table.items()}
+    return {name: (kind, start + at, shape) for name, (kind, at, shape) in table.items()}
 
 
 def _skip(file: BinaryIO, kind: int, count: int = 1) -> None:

@@ -28,6 +28,8 @@ from megaplug.models.fast.linears import (
 from megaplug.models.k2_horizon.experts import SparseFeedForward
 from megaplug.models.structure import Branch
 
+MOST_ATTENTION_ROWS = 16
+
 
 def patched_forwards(hook: GateHook, branch: Branch) -> Iterator[Patch]:
     if not branch.attends:
@@ -43,7 +45,7 @@ def patched_forwards(hook: GateHook, branch: Branch) -> Iterator[Patch]:
         elif waits and name in shared:
             yield layer, "forward", bound_method(_precomputed, hook, layer, name)
         elif name in SKIPPABLE_LAYERS:
-            yield layer, "forward", bound_method(_linear, hook, layer)
+            yield layer, "forward", bound_method(_attentions_linear, hook, layer)
         else:
             yield layer, "forward", bound_method(one_token_linear, layer)
 
@@ -94,6 +96,14 @@ def _linear(hook: Any, layer: Any, x: Tensor) -> Any:
     if hook.strategy is OnDeviceWaiting and choice.count is not None:
         return counted_linear(*operands, choice.count)
     return kept_linear(*operands)
+
+
+def _attentions_linear(hook: Any, layer: Any, x: Tensor) -> Any:
+    """Gates keep attention for most tokens, and for many tokens cuBLAS is faster than our
+    kernel."""
+    if hook.strategy is OnDevice and len(hook.choice.scales) > MOST_ATTENTION_ROWS:
+        return type(layer).forward(layer, x)
+    return _linear(hook, layer, x)
 
 
 def _fits(choice: OnDevice, layer: Any, x: Tensor) -> bool:

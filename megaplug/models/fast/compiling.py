@@ -13,8 +13,8 @@ LEAN_BUDGET = 0.99
 # A norm then loads all that it reads at once. In loops it waits for memory anew for each of a
 # gate's tensors. (PyTorch's comment on this option has 2 and 3 the wrong way round.)
 _WHOLE_ROWS: dict[str, Any] = {"triton.multi_kernel": 3}
-# By default a sharded block's attributes go unchecked, and so does the lack of a hook. A block would
-# then run another's code.
+# By default a sharded block's attributes go unchecked, and so does the lack of a hook. A block
+# would then run another's code.
 _ALL_GUARDS = {"skip_fsdp_guards": False, "skip_nnmodule_hook_guards": False}
 
 
