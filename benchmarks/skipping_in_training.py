@@ -9,7 +9,7 @@ without gates. On a GPU all three are compiled, and none is a CUDA graph.
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ def _line(model: Any, twin: Any, ids: Tensor) -> str:
     def speed(skips: bool | None, _: int) -> float:
         frozen = {"budget_warmup_steps": 0, "noise_steps": 1, "skip_in_training": skips}
         gates.config, gates.steps_done = dataclasses.replace(gates.config, **frozen), 1
-        decoder, blocks = find_blocks(twin if skips is None else model)
+        decoder, blocks = cast(Any, find_blocks(twin if skips is None else model))
         model.zero_grad()
         began = timing.now_s(ids.device)
         decoder(input_ids=ids, use_cache=False)[0][..., 0].sum().backward()
