@@ -133,7 +133,7 @@ def attach_techniques(
     objective = Objective(model, techniques, loss, chunk_loss)
     for technique in techniques:
         technique.install()
-    model.forward = objective
+    objective.install(model)
     return Handle(model, techniques, objective, monitor)
 
 
@@ -168,10 +168,13 @@ def _require_undistributed(model: nn.Module, consequence: str) -> None:
 
 
 def _is_attached(model: nn.Module) -> bool:
-    def is_ours(forward: Any) -> bool:
-        return isinstance(forward, Objective)
+    """A trainer may have replaced the forward, but not the objective's hook."""
 
-    return is_ours(inspect.unwrap(model.forward, stop=is_ours))
+    def is_ours(function: Any) -> bool:
+        return isinstance(getattr(function, "__self__", function), Objective)
+
+    hooks = (hook for module in model.modules() for hook in module._forward_hooks.values())
+    return is_ours(inspect.unwrap(model.forward, stop=is_ours)) or any(map(is_ours, hooks))
 
 
 def _block(name: str, kind: type[Block], value: Any) -> Block | None:

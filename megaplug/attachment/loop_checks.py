@@ -76,10 +76,11 @@ class LoopChecks:
             return
         if self._needs_loss and not self._loss_was_used:
             raise TrainingError(
-                "This step did not train on the model's own loss. One that is computed from the "
-                "logits lacks the terms that attach adds, such as the gates' penalty. Call the "
-                "model with labels, and call backward on the loss that it returns."
+                "This step did not train on the model's own loss, which alone has the "
+                "distillation, z-loss or router loss that attach adds. Call the model with labels, "
+                "and call backward on the loss that it returns. With TRL, leave those three out."
             )
+        self.require_trainable_gates()
         if self._gates is not None:  # read here, since in a pass FSDP shows gathered copies
             self._learning = {id(p) for p in self._gates.parameters() if p.requires_grad}
         self._optimized |= held

@@ -68,6 +68,16 @@ class Fields:
         named += [(config.text_field,)] if config.text_field else []
         self._forms, self._named = named or _FORMS, bool(named)
 
+    def _refuse_preferences(self, names: Collection[str], where: str) -> None:
+        """Such data often has a `prompt` or `messages` too, which would be learned alone."""
+        if not self._named and {"chosen", "rejected"} <= set(map(fold_name, names)):
+            raise DataError(
+                f"{where} has 'chosen' and 'rejected', and megaplug has no preference trainer. Use "
+                "TRL's DPOTrainer, as examples/with_dpo.py does. To fine-tune on the chosen "
+                "replies alone, set data.completion_field=chosen, or data.text_field=chosen if "
+                "they hold the prompts too."
+            )
+
     def among(self, names: Collection[str], where: str) -> list[str] | None:
         return next(self._forms_among(names, where), None)
 
@@ -117,6 +127,7 @@ class Fields:
         return (filled or forms)[0]
 
     def _forms_among(self, names: Collection[str], where: str) -> Iterator[list[str]]:
+        self._refuse_preferences(names, where)
         for form in self._forms:
             found = [_alike(wanted, names, where) for wanted in form]
             if None not in found:

@@ -31,6 +31,7 @@ from megaplug.gateskip.hooks import GateHook, GateInputs, VectorGateHook
 from megaplug.gateskip.inference.choices import OnHost
 from megaplug.gateskip.inference.one_token import OneTokenInputs
 from megaplug.gateskip.inference.skipping import Skipper, choose_strategy
+from megaplug.gateskip.reference import is_reference_pass
 from megaplug.gateskip.sampling import (
     READ_TOKENS,
     Price,
@@ -87,6 +88,10 @@ class Gates(nn.Module):
         self.steps_done = 0
         self.step_scalars: Scalars | None = None  # the `schedule`, where a trainer has given it
         self._bypassed = self._masks_only = False
+        self.learning_in: list[
+            nn.Module
+        ] = []  # the model, if they learn. A list hides it as a child.
+        self._shards: dict[str, DTensor] = {}
         self._continued: tuple[Tensor, Tensor] | None = None
         self._one_token = OneTokenInputs()
         self.branches: list[Branch] = []
@@ -109,15 +114,33 @@ class Gates(nn.Module):
 
     def forward(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """The gates' weights and biases, and then any stand-ins' weights in `dtype`."""
-        if self.weight.dtype != torch.float32:
-            raise TrainingError(
-                f"The gates were cast to {self.weight.dtype}. Before sharding the model, give them "
-                "a unit of their own with no mixed precision: fully_shard(handle.gates). The "
-                "Trainer's own FSDP cannot do that, so use it in fp32, or use DDP."
-            )
         copy = isinstance(self, FSDPModule)  # which may free them when this returns
         stacked = self.stand_ins.stacked if self.stand_ins else ()
-        return self.weight.clone(), self.bias.clone(), *(w.to(dtype, copy=copy) for w in stacked)
+        return (
+            self._exact("weight"),
+            self._exact("bias"),
+            *(w.to(dtype, copy=copy) for w in stacked),
+        )
+
+    def _exact(self, name: str) -> Tensor:
+        """A copy in fp32. If FSDP2 has rounded it, the values are gathered again from its
+        shards."""
+        weight: Tensor = getattr(self, name)
+        if weight.dtype == torch.float32:
+            return weight.clone()
+        if (shards := self._shards.get(name)) is None or shards.dtype != torch.float32:
+            raise TrainingError(
+                f"The gates were cast to {weight.dtype}, in which most would round to the same "
+                "value. Keep them in fp32. If you shard the model, use FSDP2."
+            )
+        exact = shards.detach().to(weight.device).full_tensor()
+        return exact + (weight - weight.detach())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 swaps a parameter's shards for a gathered copy by this method."""
+        if isinstance(value, DTensor):
+            self._shards[name] = value
+        super().__setattr__(name, value)
 
     def sparsity_loss(self) -> Tensor:
         """The mean squared gate of the latest pass, over branches and real tokens."""
@@ -143,9 +166,10 @@ class Gates(nn.Module):
 
     @torch.no_grad()
     def assign(self, values: Mapping[str, Tensor]) -> None:
-        """Sets parameters by name, from whole tensors. Every rank must call it."""
+        """Sets parameters and buffers by name, from whole tensors. Every rank must call it."""
+        own = self.state_dict(keep_vars=True)
         for name, value in values.items():
-            if isinstance(weight := self.get_parameter(name), DTensor):
+            if isinstance(weight := own[name], DTensor):
                 value = distribute_tensor(value.contiguous(), weight.device_mesh, weight.placements)
             weight.copy_(value)
 
@@ -265,7 +289,7 @@ class Gates(nn.Module):
         if self._continued and self.skipper.active:
             return
         self._forget_pass()
-        if self._bypassed:
+        if self._bypassed or any(map(is_reference_pass, self.learning_in)):
             return
         inputs = named_arguments(decoder.forward, args, kwargs)
         masking = not self.training or self.config.mask_in_training

@@ -31,7 +31,7 @@ class GateSkip(Technique):
         if config is not None and config.stand_in_share and self.is_new:
             _check_stand_ins(config)
         if config is not None:
-            self.changes_loss = True
+            self.rides_on_outputs = True
             self.needs_end_step = config.mask_in_training or config.shortfall(0) is not None
 
     @property
@@ -48,6 +48,7 @@ class GateSkip(Technique):
                 weight.requires_grad_(weight.requires_grad and "lora_" in name)
         # Gates that came with the model may have been frozen with it, and their stand-ins rounded.
         self._gates.requires_grad_(True).float()
+        self._gates.learning_in = [self._model]
 
     def fsdp_units(self) -> list[nn.Module]:
         return [self.gates]

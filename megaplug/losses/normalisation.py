@@ -25,9 +25,10 @@ class StepSize:
 
     @classmethod
     def count(cls, micro_batches: Sequence[Mapping[str, Tensor]]) -> "StepSize":
+        # A loop that makes its own loss may have no labels.
+        labelled = [{"labels": batch.get("input_ids"), **batch} for batch in micro_batches]
         counts = [
-            torch.stack([(targets_of(batch) >= 0).sum(), real_tokens(batch)])
-            for batch in micro_batches
+            torch.stack([(targets_of(batch) >= 0).sum(), real_tokens(batch)]) for batch in labelled
         ]
         totals = distributed.all_reduce_sum(torch.stack(counts).sum(0)).clamp(min=1)
         targets, tokens = totals / distributed.world_size()

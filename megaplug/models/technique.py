@@ -53,6 +53,9 @@ class Technique:
     # A user's loop is stopped if it ignores the model's loss, or `end_step`, where these matter.
     changes_loss = False
     needs_end_step = False
+    # In place of `changes_loss`, if its terms need no labels, no `forward_context` and no output.
+    # They then join any loss that a user makes of the model's outputs.
+    rides_on_outputs = False
     # Whether it uses the model's weights or their gradients outside a pass, other than those of its
     # `fsdp_units` and `unsharded_parameters`. If none does, one rank keeps bf16 copies in place.
     needs_master_weights = True

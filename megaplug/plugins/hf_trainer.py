@@ -1,4 +1,4 @@
-"""GateSkip, the chunked loss and the throttler in transformers' `Trainer`."""
+"""GateSkip, the chunked loss and the throttler in transformers' `Trainer`, and in TRL's."""
 
 import dataclasses
 import functools
@@ -9,21 +9,29 @@ from typing import Any, cast
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from megaplug.attachment.attach import attach, has_default_warmup
+from megaplug.attachment.manifest import save_gates_too
 from megaplug.base import distributed
 from megaplug.config import OptimConfig
 from megaplug.config.checking import section
 from megaplug.config.gateskip import WARMUP_SHARE, GateSkipConfig
 from megaplug.errors import CheckpointError, ConfigError, refuse_newer_format
+from megaplug.gateskip.calibration import calibrate
 from megaplug.gateskip.gates import Gates, gates_of
 from megaplug.models.gated.modeling_gated import GATE_WEIGHTS
 from megaplug.models.io.gate_record import CALLBACK_KEY
 from megaplug.models.lora import base_of, has_adapters
 
 STATE_VERSION = 1
+_OTHER_MODEL = (
+    "The Trainer has another model than megaplug.TrainerCallback was given. If it loads its own, "
+    "use trainer.add_callback(megaplug.TrainerCallback(trainer.model, ...))."
+)
 
 
 class TrainerCallback(transformers.TrainerCallback):
@@ -43,16 +51,32 @@ class TrainerCallback(transformers.TrainerCallback):
             config = section("gateskip", GateSkipConfig, given)
             techniques["gateskip"] = dataclasses.replace(config, budget_warmup_steps=1)
         self.handle = attach(model, **techniques)
-        if self.handle.gates and self.handle.gates.stand_ins and hasattr(model, "peft_config"):
-            vars(model)["load_adapter"] = functools.partial(_load_adapter_and_gates, model)
+        self._adopt(model)
         self._gate_lr = gate_lr
         self._gate_factor = 1.0
         self._before_step: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._unlogged: dict[str, float] = {}
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """TRL adds the adapters of a `peft_config` itself, which freezes the gates."""
+        gates, model = self.handle.gates, parts["model"]
+        if base_of(model) is not self.handle.model:
+            raise ConfigError(_OTHER_MODEL)
+        if gates is not None and gates.learning_in and has_adapters(model):
+            for weight in gates.requires_grad_(True).parameters():
+                weight.data = weight.data.float()  # and on a quantized model TRL rounds them
+        save_gates_too(model)
+        self._adopt(model)
+
+    def _adopt(self, model: nn.Module) -> None:
+        if self.handle.gates and self.handle.gates.stand_ins and hasattr(model, "peft_config"):
+            vars(model)["load_adapter"] = functools.partial(_load_adapter_and_gates, model)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if args.label_smoothing_factor:
-            raise ConfigError("label_smoothing_factor must be 0: it bypasses the model's own loss.")
+        if base_of(parts["model"]) is not self.handle.model:
+            raise ConfigError(_OTHER_MODEL)
+        if getattr(args, "sync_ref_model", False) and self.handle.gates is not None:
+            raise ConfigError("sync_ref_model must be false: the reference model has no gates.")
         if args.n_gpu > 1:
             raise ConfigError(
                 "With several GPUs in one process the Trainer uses DataParallel, which cannot copy "
@@ -75,7 +99,14 @@ class TrainerCallback(transformers.TrainerCallback):
                     f"{shortfall} Set it to at most {state.max_steps}, or leave it out."
                 )
         if state.global_step:
-            self._resume(state)
+            named = args.resume_from_checkpoint
+            self._resume(state, named if isinstance(named, str) else _checkpoint_of(args, state))
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """Under a trainer's own loss, the gates' terms are scaled as that loss will be."""
+        scaler = getattr(parts["optimizer"], "scaler", None)
+        scale = 1.0 if scaler is None else scaler.get_scale()
+        self.handle.objective.riding_weight = scale / args.gradient_accumulation_steps
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         gates = self.handle.gates
@@ -94,9 +125,15 @@ class TrainerCallback(transformers.TrainerCallback):
         metrics = self.handle.end_step()
         # The Trainer has a `loss` and a `train/` of its own.
         self._unlogged = {key.removeprefix("train/"): value for key, value in metrics.items()}
-        del self._unlogged["loss"]
+        self._unlogged.pop("loss", None)
         self._forget_early_best(state)
         self._note_state(state)  # at every step, since a later callback may yet ask for a save
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if (gates := self.handle.gates) is not None and self._fsdp_omits(gates):
+            tensors = {name: part.cpu().contiguous() for name, part in _whole(gates).items()}
+            if args.should_save:
+                save_file(tensors, _checkpoint_of(args, state) / GATE_WEIGHTS)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         """The Trainer's integrations have been called already, so W&B is told here."""
@@ -115,7 +152,7 @@ class TrainerCallback(transformers.TrainerCallback):
             return
         if args.load_best_model_at_end and state.best_model_checkpoint:
             best = Path(state.best_model_checkpoint, transformers.trainer.TRAINER_STATE_NAME)
-            self._resume(transformers.TrainerState.load_from_json(best))
+            self._resume(transformers.TrainerState.load_from_json(best), best.parent)
         batches, sequences = [], 0
         for batch in parts["train_dataloader"]:
             batches.append(batch)
@@ -123,7 +160,9 @@ class TrainerCallback(transformers.TrainerCallback):
             if sequences >= gates.config.calibration_rows:
                 break
         if batches:
-            self.handle.calibrate(batches)
+            # Under FSDP only the outermost model gathers the weights.
+            model = parts["model"] if isinstance(parts["model"], FSDPModule) else self.handle.model
+            calibrate(cast(Any, model), gates, batches)
 
     def _warmup_for(self, steps: int) -> int:
         default = GateSkipConfig.budget_warmup_steps
@@ -142,10 +181,12 @@ class TrainerCallback(transformers.TrainerCallback):
         if (gates := self.handle.gates) is not None:
             saved["warmup_steps"] = gates.config.budget_warmup_steps
             if has_adapters(self.handle.model) and gates.stand_ins is None:  # those are too large
-                saved["gates"] = {name: part.tolist() for name, part in gates.state_dict().items()}
+                saved["gates"] = {name: part.tolist() for name, part in _whole(gates).items()}
+            elif self._fsdp_omits(gates):  # by which their file is known again
+                saved["biases"] = _gathered(gates.bias).tolist()
         state.stateful_callbacks[CALLBACK_KEY] = saved
 
-    def _resume(self, state: Any) -> None:
+    def _resume(self, state: Any, folder: str | Path) -> None:
         gates = self.handle.gates
         if (saved := state.stateful_callbacks.get(CALLBACK_KEY)) is None:
             if gates is not None:
@@ -161,7 +202,36 @@ class TrainerCallback(transformers.TrainerCallback):
             gates.config.budget_warmup_steps = min(saved["warmup_steps"], state.max_steps)
         self.handle.load_state_dict(saved["handle"])
         if gates is not None and "gates" in saved:
-            gates.load_state_dict({name: torch.tensor(v) for name, v in saved["gates"].items()})
+            gates.assign({name: torch.tensor(values) for name, values in saved["gates"].items()})
+        elif gates is not None and self._fsdp_omits(gates):
+            gates.assign(_read_gates(Path(folder, GATE_WEIGHTS), saved["biases"]))
+
+    def _fsdp_omits(self, gates: Gates) -> bool:
+        """Of a sharded model with adapters, the Trainer saves and restores those alone."""
+        is_sharded = any(isinstance(module, FSDPModule) for module in self.handle.model.modules())
+        return is_sharded and gates.stand_ins is not None and has_adapters(self.handle.model)
+
+
+def _checkpoint_of(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}")
+
+
+def _gathered(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _whole(gates: Gates) -> dict[str, torch.Tensor]:
+    return {name: _gathered(part) for name, part in gates.state_dict().items()}
+
+
+def _read_gates(file: Path, biases: list[float]) -> dict[str, torch.Tensor]:
+    tensors = load_file(file) if file.exists() else {}
+    if not tensors or tensors["bias"].tolist() != biases:
+        raise CheckpointError(
+            f"{file} does not hold the gates of the checkpoint that is resumed. Name that "
+            "checkpoint in the training argument resume_from_checkpoint too."
+        )
+    return tensors
 
 
 def _load_adapter_and_gates(model: Any, folder: str, *args: Any, **options: Any) -> Any:

@@ -141,15 +141,31 @@ def test_what_would_silently_go_wrong_is_refused(model_path, tmp_path):
     early = torch.optim.AdamW(model.parameters())
     with pytest.raises(ConfigError, match="lacks the gates"):
         trainer_of(model, rows, arguments(tmp_path), optimizers=(early, None)).train()
-    with pytest.raises(ConfigError, match="label_smoothing_factor"):
-        trainer_of(*loaded(model_path), arguments(tmp_path, label_smoothing_factor=0.1)).train()
-    own = {"compute_loss_func": lambda output, *_, **__: output.logits.mean()}
-    with pytest.raises(TrainingError, match="Call the model with labels"):
-        trainer_of(*loaded(model_path), arguments(tmp_path), **own).train()
     model, rows = loaded(model_path)
-    plug = megaplug.TrainerCallback(model, gateskip={})
-    with pytest.raises(ConfigError, match="frozen"):
-        Trainer(adapted(model, rows)[0], arguments(tmp_path), None, rows, callbacks=[plug]).train()
+    plug = megaplug.TrainerCallback(model, distill={"weight": 0.5})
+    with pytest.raises(TrainingError, match="Call the model with labels"):
+        Trainer(
+            model, arguments(tmp_path, label_smoothing_factor=0.1), None, rows, callbacks=[plug]
+        ).train()
+    with pytest.raises(ConfigError, match="another model"):
+        Trainer(tiny.model(), arguments(tmp_path), None, rows, callbacks=[plug])
+
+
+def test_a_loss_function_of_the_users_own_trains_the_gates_as_ours_does(model_path, tmp_path):
+    def loss(output, labels, num_items_in_batch):
+        logits, targets = output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        return (
+            torch.nn.functional.cross_entropy(logits, targets, reduction="sum") / num_items_in_batch
+        )
+
+    trainers = [
+        trainer_of(*loaded(model_path), arguments(tmp_path), **more)
+        for more in ({}, {"compute_loss_func": loss})
+    ]
+    for trainer in trainers:
+        trainer.train()
+    ours, theirs = (trainer.model.gateskip.state_dict() for trainer in trainers)
+    torch.testing.assert_close(theirs, ours, atol=2e-3, rtol=0)
 
 
 def test_a_checkpoint_without_the_gates_state_is_refused(model_path, tmp_path):

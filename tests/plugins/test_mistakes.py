@@ -81,7 +81,9 @@ def test_a_model_that_is_compiled_whole_has_its_optimizer_checked_too():
 
 
 @pytest.mark.parametrize("inputs", [{"input_ids": BATCH["input_ids"]}, BATCH], ids=len)
-@pytest.mark.parametrize("technique", [{"gateskip": GATES}, {"loss": {"z_loss_coef": 0.1}}])
+@pytest.mark.parametrize(
+    "technique", [{"distill": {"weight": 0.5}}, {"loss": {"z_loss_coef": 0.1}}]
+)
 def test_a_loss_from_the_logits_stops_before_any_weight_changes(model, technique, inputs):
     handle, before = attach(model, **technique), model.lm_head.weight.clone()
     with pytest.raises(TrainingError, match="Call the model with labels"):
