@@ -3,7 +3,7 @@
 python -m benchmarks.tradeoff docs/tradeoff.png
 """
 
-import sys
+import argparse
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,11 @@ _SERIES: dict[str, tuple[dict[str, str], list[tuple[str, float, float]]]] = {
     ),
     "135M, GateSkip, decoding in PyTorch on a CPU": (
         {"color": INK, "marker": "o", "markerfacecolor": "white", "linestyle": ":"},
-        [("", 1.12, 1.048), ("", 1.18, 1.114)],
+        [("0.8", 1.12, 1.048), ("0.7", 1.18, 1.114)],
     ),
     "1.7B, GateSkip, decoding one sequence on a GPU": (
         {"color": INK, "marker": "^", "linestyle": "--"},
-        [("", 1.09, 1.052), ("", 1.15, 1.145)],
+        [("0.8", 1.09, 1.052), ("0.7", 1.15, 1.145)],
     ),
     "1.7B, GateSkip, prefill on a GPU": (
         {"color": INK, "marker": "o"},
@@ -48,5 +48,6 @@ def _draw(figure: Any) -> None:
 
 
 if __name__ == "__main__":
-    (path,) = sys.argv[1:] or sys.exit(__doc__)
-    Path(path).write_bytes(render_plot("tradeoff", "", "", _draw).png)
+    parser = argparse.ArgumentParser("python -m benchmarks.tradeoff", description=__doc__)
+    parser.add_argument("picture", type=Path)
+    parser.parse_args().picture.write_bytes(render_plot("tradeoff", "", "", _draw).png)

@@ -50,8 +50,8 @@ class GateSkipConfig(Section):
     noise: float = option(1.0, above=0)
     """The scale of the logistic noise in sampled masks, while the budget moves."""
     noise_steps: int = option(0, at_least=0)
-    """The steps over which that noise then fades. If there are any, the gates then stop
-    learning."""
+    """The steps over which that noise then fades. If there are any, scalar gates are then
+    frozen."""
     skip_in_training: bool | None = None
     """Whether training then [really skips](gateskip.md#what-is-really-skipped) the MLPs. If null,
     it does where that is faster."""

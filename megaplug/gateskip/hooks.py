@@ -42,7 +42,7 @@ class GateHook:
         # A branch that ends in a norm does not show its input there, so a stand-in's is held.
         self.holds_input = False
         self.input: Tensor | None = None
-        self.gathered: Gathered | None = None
+        self.gathered: Any = None
         # In a pass that really skips: how to choose the tokens, and those chosen.
         self.strategy: type[Choice] | None = None
         self.choice: Any = None
@@ -82,8 +82,10 @@ class GateHook:
             x = args[0]
         if self.strategy is not None:
             update = self.choice.finished(update, x)
-        elif self.gate_inputs.gathers and self.gathered is not None:
-            update, self.gathered = self.gathered.finished(update), None
+        elif self.gate_inputs.gathers:
+            # Let go of first, since a recomputation ends by raising once it has what it needs.
+            gathered, self.gathered = self.gathered, None
+            update = gathered.finished(update)
         elif self.logit is not None and stand_in is not None:
             update = self._chosen(self.gate_inputs, update, output_of(stand_in, x))
         if self.strategy is None and self.logit is not None and stand_in is None:

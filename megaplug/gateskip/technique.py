@@ -1,5 +1,6 @@
 """GateSkip as a technique: the gates' loss terms, their schedule, their groups and their state."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,7 +13,10 @@ from megaplug.base.metrics import DeviceMetrics
 from megaplug.config import GateSkipConfig, OptimConfig
 from megaplug.errors import ConfigError
 from megaplug.gateskip.gates import Gates, gates_of, install_gates
+from megaplug.gateskip.sampling import freezes, noise_strength
 from megaplug.models.technique import ForwardResult, LossTerm, Scalars, Technique
+
+log = logging.getLogger(__name__)
 
 SPARSITY_LOSS, BUDGET = "gateskip/sparsity_loss", "gateskip/budget"
 
@@ -30,6 +34,11 @@ class GateSkip(Technique):
         self.is_new, self.is_learning = self._gates is None, config is not None
         if config is not None and config.stand_in_share and self.is_new:
             _check_stand_ins(config)
+        if config is not None and config.skip_in_training and not freezes(config):
+            raise ConfigError(
+                "gateskip.skip_in_training cannot be true: it begins once the gates are frozen, "
+                "which needs sampled masks and gateskip.noise_steps above 0. Allowed: null or false."
+            )
         if config is not None:
             self.rides_on_outputs = True
             self.needs_end_step = config.mask_in_training or config.shortfall(0) is not None
@@ -103,7 +112,14 @@ class GateSkip(Technique):
         return DeviceMetrics(tensors, read)
 
     def count_step(self) -> None:
+        config, done = self.gates.config, self.gates.steps_done
         self.gates.budget, self.gates.thresholds = self.schedule()["next_budget"], {}
+        if (
+            freezes(config)
+            and noise_strength(config, done)
+            and not noise_strength(config, done + 1)
+        ):
+            log.info("The gates are frozen, so training now skips for real where that is faster.")
 
     def state_dict(self) -> dict[str, Any]:
         return self.gates.progress()

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megaplug.attachment.handle import Handle
 from megaplug.gateskip.gathering import can_gather
+from megaplug.gateskip.sampling import freezes
 from megaplug.models.fast.compiling import compile_forward
 from megaplug.models.structure import find_blocks
 
@@ -32,7 +33,8 @@ def prepare_blocks(
             norm.forward = _by_mode(
                 compile_forward(norm.forward, lean, fallback_to_eager), norm.forward
             )
-    gathers = handle.gates is not None and any(map(can_gather, handle.gates.branches))
+    gates = handle.gates
+    gathers = gates is not None and freezes(gates.config) and any(map(can_gather, gates.branches))
     for block in blocks if compile or recompute else ():
         training = block.forward
         if compile:

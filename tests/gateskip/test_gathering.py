@@ -5,6 +5,7 @@ import torch
 
 from megaplug import GateSkipConfig, LossArguments, attach
 from megaplug.config import LoraConfig
+from megaplug.errors import ConfigError
 from megaplug.gateskip import gates as gates_module
 from megaplug.models.lora import add_adapters
 from megaplug.training.blocks import prepare_blocks
@@ -58,6 +59,7 @@ def test_skipping_gives_the_loss_and_gradients_of_masking(family, share, recompu
     skipping = frozen(model, stand_in_share=share)
     prepare_blocks(skipping, compile=False, recompute=recompute)
     torch.testing.assert_close(step(skipping), step(masking))
+    assert all(hook.gathered is None for hook in skipping.gates.gate_hooks)  # or memory would leak
     assert set(tokens_given(masking)) == {IDS.numel()}
     assert max(tokens_given(skipping)) < IDS.numel()
 
@@ -96,6 +98,11 @@ def test_gates_whose_noise_has_no_steps_never_freeze():
     handle = frozen(tiny.model(), noise_steps=0)
     assert step(handle)["gateskip.weight"].any()
     assert set(tokens_given(handle)) == {IDS.numel()}
+
+
+def test_skipping_that_is_asked_for_and_would_never_begin_is_refused():
+    with pytest.raises(ConfigError, match="skip_in_training cannot be true"):
+        frozen(tiny.model(), noise_steps=0, skip_in_training=True)
 
 
 def test_a_router_sees_every_token():
