@@ -18,6 +18,8 @@ hydra:
   # run.json has the config. Hydra would write its own copy even into a folder that is then refused.
   output_subdir: null
   callbacks:
+    sweep:
+      _target_: megaplug.cli.sweep_start.CheckingJobs
     secrets:
       _target_: megaplug.cli.secrets.HidingSecrets
   help:

@@ -28,7 +28,7 @@ from unittest import mock
 import hydra
 import torch
 
-from megaplug.cli import hydra_app
+from megaplug.cli import composed, hydra_app
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCRIPTS = Path(__file__).parents[1] / "scripts"
@@ -66,7 +66,7 @@ def compose(*overrides, experiment="gateskip"):
     hydra_app.register()
     with hydra.initialize_config_dir(str(hydra_app.CONF), version_base="1.3"):
         chosen = [f"+experiment={experiment}"] if experiment else []
-        return hydra_app.to_job(hydra.compose("config", [*chosen, *overrides]))
+        return composed.to_job(hydra.compose("config", [*chosen, *overrides]))
 
 
 def environment_at(home):

@@ -16,9 +16,11 @@ data:
   chat: true
 
 train:
-  steps: ${by_machine:{cpu:20, gpu:300}}
-  batch_size: ${by_machine:{cpu:2, gpu:8}}
-  micro_batch_size: ${by_machine:{cpu:1, gpu:null}}
+  steps: ${by_machine:{cpu:80, gpu:null}}  # null is three epochs
+  batch_size: ${by_machine:{cpu:1, gpu:8}}
+
+optim:
+  lr: ${if_true:${lora.enabled},1e-3,2.5e-4}
 
 gateskip:
   enabled: false

@@ -44,6 +44,11 @@ def register() -> None:
 
 
 def register_resolvers() -> None:
-    for resolver in (resolvers.by_machine, resolvers.share_of, resolvers.budget_warmup):
+    for resolver in (
+        resolvers.by_machine,
+        resolvers.if_true,
+        resolvers.share_of,
+        resolvers.budget_warmup,
+    ):
         if not OmegaConf.has_resolver(resolver.__name__):  # it may be another app's
             OmegaConf.register_new_resolver(resolver.__name__, resolver)

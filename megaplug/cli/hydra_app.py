@@ -13,7 +13,7 @@ import shlex
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import hydra
@@ -22,38 +22,20 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
 
 from megaplug.base.redaction import names_a_secret, redacted
 from megaplug.base.stopwatch import Stopwatch
-from megaplug.cli import overrides, secrets, sweeps
+from megaplug.cli import overrides, secrets, sweep_start, sweeps
+from megaplug.cli.composed import SECRET_IGNORED, job_for
 from megaplug.cli.groups import CONF, register
 from megaplug.config import JobConfig
-from megaplug.config.checking import is_target
+from megaplug.config.checking import is_target, sources_in
 from megaplug.errors import ConfigError, MegaplugError, Stopped
 from megaplug.launch import signals
 from megaplug.reporting.console import console
 from megaplug.reporting.run_folder import RunFolder
 
 _EXTRAS = {"hydra/sweeper/optuna": "optuna", "hydra/launcher/submitit": "slurm"}
-_SECRET_IGNORED = "Warning: {} is ignored, and kept out of the run's files. Set HF_TOKEN instead."
-
-
-def to_job(composed: DictConfig) -> JobConfig:
-    """Turns a composed config into checked dataclasses. Nothing past here sees a DictConfig."""
-    try:
-        values = secrets.resolve_config(composed)
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    if "experiment" in values:
-        raise ConfigError("An experiment's file must begin with the line: # @package _global_")
-    job = JobConfig.from_mapping(values)
-    for key in list(filter(names_a_secret, job.model.extra)):
-        del job.model.extra[key]
-        print(_SECRET_IGNORED.format(f"model.{key}"), file=sys.stderr)
-    if job.wandb.mode == "auto" and os.environ.get("WANDB_MODE") in ("offline", "disabled"):
-        job.wandb.mode = os.environ["WANDB_MODE"]
-    return job
 
 
 def main(command: str, started_as: Sequence[str] = ()) -> None:
@@ -62,9 +44,10 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
     `started_as` is how to start it again, if it is not a script.
     """
     register()
+    sweep_start.CheckingJobs.trains = command == "train"
     for secret in filter(overrides.is_secret, sys.argv[1:]):  # Hydra and W&B store the arguments
         sys.argv.remove(secret)
-        print(_SECRET_IGNORED.format(secret.partition("=")[0]), file=sys.stderr)
+        print(SECRET_IGNORED.format(secret.partition("=")[0]), file=sys.stderr)
     sys.argv[1:] = map(overrides.mend, overrides.overrides_first(sys.argv[1:]))
     sys.argv[1:] = map(secrets.conceal, sys.argv[1:])
     started_as = started_as or [sys.executable, sys.argv[0]]
@@ -77,14 +60,11 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
         stopwatch = Stopwatch()
         register()  # a launcher may have brought this function to a new process
         if swept := (hydra_cfg := HydraConfig.get()).mode == RunMode.MULTIRUN:
-            direction = hydra_cfg.sweeper.get("direction")
-            swept_jobs.append((os.path.abspath(hydra_cfg.sweep.dir), direction))
+            swept_jobs.append(os.path.abspath(hydra_cfg.sweep.dir))
         try:
             with signals.requeue_on_warning(), signals.raise_on_signal():
-                job = to_job(composed)
-                if swept:
-                    sweeps.name_in_wandb(job, hydra_cfg, typed)
-                return _start(command, job, hydra_cfg, program, stopwatch)
+                make_job = functools.partial(job_for, composed, hydra_cfg, typed)
+                return _start(command, make_job, hydra_cfg, program, stopwatch)
         except Exception as error:
             # Caught here, so that a sweep's other jobs still run, and Hydra adds no line.
             if swept:
@@ -107,12 +87,13 @@ def main(command: str, started_as: Sequence[str] = ()) -> None:
         except ValueError:  # Optuna has no best trial to name
             if not 0 < len(failures) == len(swept_jobs):
                 raise
-        if len(swept_jobs) > 1 and command in ("train", "eval"):
-            from megaplug.cli.report import report
-
-            report(Path(swept_jobs[0][0]), highest="maximize" in str(swept_jobs[0][1]))
+        except MegaplugError as error:  # of a job that a launcher has run in another process
+            failures.append(str(error))
+            print(f"Error: {redacted(str(error))}", file=sys.stderr)
+        if command in ("train", "eval"):
+            sweep_start.report_on_sweep()
     except KeyboardInterrupt as error:
-        hints = [_sweep_resume_hint(started_as, sweep) for sweep, _ in swept_jobs[:1]]
+        hints = [_sweep_resume_hint(started_as, sweep) for sweep in swept_jobs[:1]]
         print("Interrupted.", *hints, file=sys.stderr)
         sys.exit(128 + (error.signal if isinstance(error, Stopped) else signal.SIGINT))
     except MegaplugError as error:
@@ -166,9 +147,14 @@ def _config_flags() -> list[str]:
 
 
 def _start(
-    command: str, job: JobConfig, hydra_cfg: HydraConf, program: list[str], stopwatch: Stopwatch
+    command: str,
+    make_job: Callable[..., JobConfig],
+    hydra_cfg: HydraConf,
+    program: list[str],
+    stopwatch: Stopwatch,
 ) -> float | None:
     """Runs one job, and returns its objective for a sweeper."""
+    job = make_job()
     if command == "train" and "RANK" not in os.environ:  # other ranks would wait for this one
         from megaplug.data.sources.source import require_files
 
@@ -185,7 +171,7 @@ def _start(
     folder, swept = Path(hydra_cfg.runtime.output_dir), hydra_cfg.mode == RunMode.MULTIRUN
     if not launcher.join_submitit() and swept and launcher.launched_externally():
         raise ConfigError("A sweep cannot run under torchrun. Start it with parallel.nproc.")
-    if job.callbacks or is_target(job.data.train) or is_target(job.data.eval):
+    if job.callbacks or any(map(is_target, sources_in(job.data.train) + sources_in(job.data.eval))):
         given = [s.path for s in hydra_cfg.runtime.config_sources if s.provider == "command-line"]
         sys.path += [place for place in (*given, hydra_cfg.runtime.cwd) if place not in sys.path]
     if command == "train":
@@ -193,7 +179,7 @@ def _start(
         hydras = overrides.raw_overrides(hydra_cfg.overrides.hydra)
         searched = [one for one in hydras if "hydra.searchpath=" in one]
         resuming = functools.partial(_resume_command, [*program, *own, *searched])
-        train.run(job, folder, resuming, stopwatch)
+        train.run(job, folder, resuming, stopwatch, make_job)
     elif launcher.is_first_process():  # the other commands use one device
         saved_model.run(command, job, folder, stopwatch)
     searches = swept and hydra_cfg.runtime.choices["hydra/sweeper"] != "basic"

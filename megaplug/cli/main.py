@@ -20,7 +20,7 @@ _USAGE = """usage: megaplug COMMAND [...]
   energy     simulate, replay, fit and restore
 
   megaplug train +experiment=gateskip
-  megaplug train +experiment=sft data.train=chats.jsonl lora.enabled=true optim.lr=1e-3
+  megaplug train +experiment=sft data.train=chats.jsonl lora.enabled=true
   megaplug chat outputs/DATE/TIME
   megaplug report multirun/DATE/TIME
 

@@ -19,6 +19,11 @@ def by_machine(choices: Mapping[str, Any]) -> Any:
     return choices[machine_size()]
 
 
+def if_true(condition: object, then: Any, otherwise: Any) -> Any:
+    """`${if_true:${lora.enabled},1e-3,1e-4}`"""
+    return then if condition is True else otherwise
+
+
 def share_of(share: float, steps: object) -> int:
     """`${share_of:0.4,${train.steps}}`, rounded down to whole steps."""
     # A wrong number of steps is reported under its own key, when the dataclasses are built.

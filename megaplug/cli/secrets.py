@@ -67,7 +67,8 @@ def resolve_config(composed: DictConfig) -> Any:
         if variables:
             withheld.unresolved[path] = _raw(parent)[key]
         for name in variables:
-            is_users = path[0] == "callbacks" or "_target_" in parent
+            in_a_list = "_target_" in str(_raw(parent)[key])
+            is_users = path[0] == "callbacks" or "_target_" in parent or in_a_list
             text = os.environ.get(name, "")
             if variable_is_secret(name) or (is_users and _OPAQUE.fullmatch(text)):
                 withheld.secrets.add(text)

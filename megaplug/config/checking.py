@@ -14,6 +14,8 @@ from megaplug.errors import ConfigError
 
 Target = dict[str, Any]  # a user's class or function under `_target_`, and its arguments
 TARGET = "a mapping with a _target_"
+Source = str | Target  # of data
+Sources = str | Target | list[Source]
 
 _KINDS = {
     bool: "true or false",
@@ -23,7 +25,8 @@ _KINDS = {
     list: "a list of texts",
     dict: "a mapping",
 }
-_OTHER_KINDS: dict[Any, str] = {Target: TARGET, list[str]: "a list of those", type(None): "null"}
+_OTHER_KINDS: dict[Any, str] = {Target: TARGET, type(None): "null"}
+_OTHER_KINDS |= dict.fromkeys((list[str], list[Source]), "a list of those")
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,10 @@ def is_target(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("_target_"), str)
 
 
+def sources_in(sources: Sources | None) -> list[Source]:
+    return [] if sources is None else sources if isinstance(sources, list) else [sources]
+
+
 def allowed(field: dataclasses.Field[Any]) -> str:
     """A field's values, in words."""
     kind, *others = _kinds(field)
@@ -134,6 +141,8 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         converted = parts = [_convert(item, float) for item in items]
     elif list[str] in others and isinstance(value, list | tuple) and value:
         converted = parts = [_convert(item, kind) for item in value]
+    elif list[Source] in others and isinstance(value, list | tuple) and value:
+        converted = parts = [item if is_target(item) else _convert(item, kind) for item in value]
     elif issubclass(kind := typing.get_origin(kind) or kind, Section):
         return section(field.name, kind, value)
     else:

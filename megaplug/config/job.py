@@ -4,7 +4,15 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from megaplug.config.checking import TARGET, Constraint, Section, Target, is_target, option
+from megaplug.config.checking import (
+    TARGET,
+    Constraint,
+    Section,
+    Sources,
+    is_target,
+    option,
+    sources_in,
+)
 from megaplug.config.distill import DistillConfig
 from megaplug.config.export import ExportConfig
 from megaplug.config.gateskip import GateSkipConfig
@@ -12,16 +20,19 @@ from megaplug.config.model import ModelArguments
 from megaplug.config.throttle import ThrottleConfig
 from megaplug.errors import ConfigError
 
+STEPS, AUTO_EPOCHS, AUTO_LEAST_STEPS = 1000, 3, 80
 _BUDGET = Constraint(above=0, at_most=1)
 
 
 @dataclass
 class DataConfig(Section):
-    train: str | Target = "sotu"
+    train: Sources = "sotu"
     """The training data: a file, folder, glob or hub dataset, or [your own
-    function](plugins.md#datasets-and-callbacks). `sotu` is the built-in corpus."""
-    eval: str | Target | None = None
-    """The held-out (validation) data. If null, a part of `data.train` is held out."""
+    function](plugins.md#datasets-and-callbacks). `sotu` is the built-in corpus. A list of them is a
+    [mixture](data.md#mixtures)."""
+    eval: Sources | None = None
+    """The held-out (validation) data, or a list of sources. If null, a part of `data.train` is held
+    out."""
     held_out_share: float = option(0.05, at_least=0, at_most=0.5)
     """The fraction of `data.train` that is held out when `data.eval` is null. 0 trains on
     everything."""
@@ -50,17 +61,29 @@ class DataConfig(Section):
     chat: bool = False
     """Formats a prompt and its completion with the chat template, as a user's turn and the
     assistant's reply."""
+    weights: list[float] = field(default_factory=list, metadata={"rule": Constraint(above=0)})
+    """How often each source in `data.train` is drawn from, as in `[3,1]`. If empty, each counts by
+    its size."""
 
     def __post_init__(self) -> None:
         if self.train is None:  # an experiment that has no text of its own
             raise ConfigError("train is not set. Allowed: a file, folder, glob or hub dataset.")
         super().__post_init__()
+        if len(self.weights) not in (0, count := len(sources_in(self.train))):
+            raise ConfigError(
+                f"weights cannot be {self.weights}. Allowed: [], or a number for each of the "
+                f"{count} in data.train."
+            )
+        for key, sources in ("train", sources_in(self.train)), ("eval", sources_in(self.eval)):
+            if any(sources.count(source) > 1 for source in sources):
+                raise ConfigError(f"{key} cannot name a source twice. To repeat one, see weights.")
 
 
 @dataclass
 class TrainConfig(Section):
-    steps: int = option(1000, at_least=1)
-    """The number of optimizer steps."""
+    steps: int | None = option(STEPS, at_least=1)
+    """The number of optimizer steps. If null, it is as many as make three epochs, and at least
+    80."""
     batch_size: int = option(8, at_least=1)
     """The global batch size: sequences per optimizer step, over all ranks. It must be a multiple of
     the number of ranks, unless the loss is `per_token_loss`."""
@@ -90,6 +113,13 @@ class TrainConfig(Section):
     save_dtype: str = option("auto", choices=("auto", "bf16", "fp32"))
     """The [dtype of the saved weights](model-folder.md#dtype). `auto` is the one that the run
     computes in, and for an exported folder that of the model which it is made from."""
+    epochs: float | None = option(None, above=0)
+    """The number of passes over the training data. If set, it takes the place of `train.steps`."""
+
+    @property
+    def length(self) -> int:
+        """The steps. Until a run has counted its data, and in other commands, a usual number."""
+        return self.steps or STEPS
 
 
 @dataclass

@@ -24,13 +24,17 @@ def shuffled_steps(
     sequences: Sequence[Item], batch_size: int, seed: int, sequences_done: int = 0
 ) -> Iterator[list[Item]]:
     """Yields each step's sequences for ever, reshuffled every epoch, and alike on all ranks."""
-    first, done = divmod(sequences_done, len(sequences))
-    order = itertools.chain.from_iterable(
-        np.random.default_rng([seed, epoch]).permutation(len(sequences))[done * (epoch == first) :]
-        for epoch in itertools.count(first)
-    )
+    order = shuffled_places(len(sequences), [seed], sequences_done)
     while True:
         yield [sequences[index] for index in itertools.islice(order, batch_size)]
+
+
+def shuffled_places(count: int, seed: list[int], done: int) -> Iterator[int]:
+    """One order of `range(count)` after another, less the first `done` places."""
+    first, within = divmod(done, count)
+    for epoch in itertools.count(first):
+        yield from np.random.default_rng([*seed, epoch]).permutation(count)[within:]
+        within = 0
 
 
 def micro_batches(

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from megaplug.base.atomic import atomic_write, fsync, scratch_beside
-from megaplug.data.sequences import TABLE_ENTRY, Digests, TokenSequences, hash_of
+from megaplug.data.sequences import TABLE_ENTRY, Digests, TokenFile, TokenSequences, hash_of
 from megaplug.data.tokenising import Counts, TokenRun
 from megaplug.errors import DataError
 
@@ -122,7 +122,7 @@ def _open(folder: Path, about: dict[str, Any], seq_len: int) -> CachedText:
     counts.left_out = Counter(counts.left_out)
     lengths = np.diff(documents["end"], prepend=0)
     counts.left_out["documents of one token"] += int((lengths == 1).sum())
-    sequences = TokenSequences(folder / _FILES[0], table, about["highest"])
+    sequences = TokenSequences([TokenFile(folder / _FILES[0])], table, about["highest"])
     return CachedText(sequences, documents["digest"], counts)
 
 
@@ -139,7 +139,7 @@ def _build_table(tokens: Path, documents: Any, seq_len: int) -> Any:
     table["length"] = np.minimum(seq_len, ends[owners] - table["start"])
     table["document"] = documents["digest"][owners]
     hashes, targets = table["hash"], table["targets"]
-    for at, sequence in enumerate(TokenSequences(tokens, table, 0)):
+    for at, sequence in enumerate(TokenSequences([TokenFile(tokens)], table, 0)):
         hashes[at] = hash_of(sequence)
         targets[at] = np.count_nonzero(sequence[1:] >= 0)
     return table

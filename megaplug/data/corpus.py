@@ -7,7 +7,7 @@ have trained on is dropped from the held-out part.
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +16,19 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from megaplug.config import DataConfig
+from megaplug.config.checking import Source, sources_in
 from megaplug.data.cache import CachedText, cache_folder, load_or_tokenise
 from megaplug.data.documents import Chat, Document, Fields, Pair
 from megaplug.data.sequences import Digests, TokenSequences
-from megaplug.data.sources.source import DataSource, Files, Watch, find_source, is_local, name_of
+from megaplug.data.sources.source import (
+    DataSource,
+    Files,
+    Watch,
+    find_source,
+    is_local,
+    name_of,
+    named_sources,
+)
 from megaplug.data.splits import Fingerprint, Split, held_out_documents
 from megaplug.data.tokenising import Counts, TokenRun, cut_text, digest_of, tokenise
 from megaplug.errors import DataError
@@ -37,7 +46,7 @@ def _unwatched(_: str) -> AbstractContextManager[Watch]:
 class Corpus:
     train: TokenSequences
     held_out: TokenSequences  # without what the model was trained on earlier
-    split: Split  # of the training text
+    splits: list[Split]  # of each source of the training text
     special_tokens: list[int]  # the added tokens that the training text has
 
 
@@ -50,13 +59,16 @@ class History:
     documents: Digests = field(default_factory=lambda: np.zeros(0, np.uint64))
 
     def after(self, corpus: Corpus) -> "History":
-        split, trained = corpus.split, corpus.train.table["document"]
-        if split.first_token is None:
-            trained = np.append(trained, np.uint64(split.whole))
-        else:  # the end of the text is held out, which may be a part of this document
-            trained = trained[trained != trained[-1]]
-        splits = [*(other for other in self.splits if other != split), split]
-        return History(splits, np.union1d(self.documents, trained))
+        documents = self.documents
+        for split, part in zip(corpus.splits, corpus.train.by_source().values(), strict=True):
+            trained = part.table["document"]
+            if split.first_token is None:
+                trained = np.append(trained, np.uint64(split.whole))
+            else:  # the end of the text is held out, which may be a part of this document
+                trained = trained[trained != trained[-1]]
+            documents = np.union1d(documents, trained)
+        others = [other for other in self.splits if other not in corpus.splits]
+        return History([*others, *corpus.splits], documents)
 
 
 _NO_HISTORY = History()
@@ -75,20 +87,28 @@ def build_corpus(
     """
     if config.eval is not None:  # first, as it is the quicker to fail
         held_out = _read_eval(config, tokenizer, progress, earlier)
-    text, fingerprint = _load_tokens(config, "train", tokenizer, progress)
-    split = Split.of(text, fingerprint, config.held_out_share if config.eval is None else 0)
-    held = split.holds_out(text.sequences, fingerprint)
-    if split.first_token is not None:
-        log.info("Too few documents to hold out whole ones, so the end of the text is held out.")
+    trained, held, splits, special = {}, {}, [], []
+    for name, source in named_sources(config.train).items():
+        text, fingerprint = _load_tokens(config, "train", source, tokenizer, progress)
+        split = Split.of(text, fingerprint, config.held_out_share if config.eval is None else 0)
+        if split.first_token is not None:
+            log.info(
+                "Too few documents to hold out whole ones, so the end of the text is held out."
+            )
+        is_held = split.holds_out(text.sequences, fingerprint)
+        trained[name] = text.sequences.select(~is_held)
+        held[name] = _keep_unseen(text.sequences.select(is_held), fingerprint, earlier)
+        splits.append(split)
+        special += text.counts.special_tokens
+        if not trained[name]:
+            raise DataError(
+                f"data.train: {name_of(source)} is too short to both train on and hold a part "
+                "out. Give more text, a smaller data.seq_len, other text as data.eval, "
+                "or data.held_out_share=0 with eval.enabled=false."
+            )
     if config.eval is None:
-        held_out = _keep_unseen(text.sequences.select(held), fingerprint, earlier)
-    corpus = Corpus(text.sequences.select(~held), held_out, split, text.counts.special_tokens)
-    if not corpus.train:
-        raise DataError(
-            f"data.train: {name_of(config.train)} is too short to both train on and hold a part "
-            "out. Give more text, a smaller data.seq_len, other text as data.eval, "
-            "or data.held_out_share=0 with eval.enabled=false."
-        )
+        held_out = _joined({name: _not_in_others(name, held[name], trained) for name in held})
+    corpus = Corpus(_joined(trained), held_out, splits, list(dict.fromkeys(special)))
     log.info(
         "Text: %s training tokens in %s sequences, %s held-out tokens.",
         *(f"{n:,}" for n in (corpus.train.targets, len(corpus.train), corpus.held_out.targets)),
@@ -126,8 +146,24 @@ def require_scorable(held_out: TokenSequences, config: DataConfig) -> TokenSeque
 def _read_eval(
     config: DataConfig, tokenizer: PreTrainedTokenizerBase, progress: Progress, earlier: History
 ) -> TokenSequences:
-    text, fingerprint = _load_tokens(config, "eval", tokenizer, progress)
-    return _keep_unseen(text.sequences, fingerprint, earlier)
+    parts = {}
+    for name, source in named_sources(config.eval).items():
+        text, fingerprint = _load_tokens(config, "eval", source, tokenizer, progress)
+        parts[name] = _keep_unseen(text.sequences, fingerprint, earlier)
+    return _joined(parts)
+
+
+def _joined(parts: dict[str, TokenSequences]) -> TokenSequences:
+    return TokenSequences.joined(parts) if len(parts) > 1 else next(iter(parts.values()))
+
+
+def _not_in_others(
+    source: str, held: TokenSequences, trained: dict[str, TokenSequences]
+) -> TokenSequences:
+    """Each source is split by itself, so another may train on a document that this holds out."""
+    for part in (part for name, part in trained.items() if name != source):
+        held = held.select(~np.isin(held.table["document"], part.table["document"]))
+    return held
 
 
 def _keep_unseen(
@@ -148,7 +184,12 @@ def _keep_unseen(
 
 def training_texts(config: DataConfig) -> Iterator[str]:
     """The text of `data.train` that is not held out whole, for a new tokenizer to be fitted to."""
-    with _open_source(config, "train") as source:
+    for source in sources_in(config.train):
+        yield from _training_texts(config, source)
+
+
+def _training_texts(config: DataConfig, named: Source) -> Iterator[str]:
+    with _open_source(config, "train", named) as source:
 
         def texts() -> Iterator[Iterable[str]]:
             for document in filter(None, source.documents(Counter(), lambda _: None)):
@@ -165,7 +206,7 @@ def training_texts(config: DataConfig) -> Iterator[str]:
                     yield document.parts
 
         if not len(digests := np.fromiter(map(digest_of, texts()), np.uint64)):
-            raise DataError(f"{name_of(config.train)} holds no text.")
+            raise DataError(f"{name_of(named)} holds no text.")
         chosen = held_out_documents(digests, config.held_out_share if config.eval is None else 0)
         for parts, held in zip(texts(), np.isin(digests, chosen), strict=True):
             if not held:
@@ -173,23 +214,28 @@ def training_texts(config: DataConfig) -> Iterator[str]:
 
 
 @contextmanager
-def _open_source(config: DataConfig, part: str) -> Iterator[DataSource]:
+def _open_source(config: DataConfig, part: str, source: Source) -> Iterator[DataSource]:
     key, fields = f"data.{part}", Fields(config)
-    scored: Collection[Path] = ()
-    if part == "train" and isinstance(config.eval, str) and is_local(config.eval):
-        with _open_source(config, "eval") as held_out:
-            scored = held_out.kinds if isinstance(held_out, Files) else ()
+    scored: set[Path] = set()
+    for other in sources_in(config.eval) if part == "train" else ():
+        if isinstance(other, str) and is_local(other):
+            with _open_source(config, "eval", other) as held_out:
+                scored.update(held_out.kinds if isinstance(held_out, Files) else ())
     try:
-        yield find_source(getattr(config, part), key, fields, scored)
+        yield find_source(source, key, fields, scored)
     except DataError as error:
         raise DataError(f"{key}: {error}") from None
 
 
 def _load_tokens(
-    config: DataConfig, part: str, tokenizer: PreTrainedTokenizerBase, progress: Progress
+    config: DataConfig,
+    part: str,
+    named: Source,
+    tokenizer: PreTrainedTokenizerBase,
+    progress: Progress,
 ) -> tuple[CachedText, Fingerprint]:
-    name = name_of(getattr(config, part))
-    with _open_source(config, part) as source:
+    name = name_of(named)
+    with _open_source(config, part, named) as source:
 
         def make(counts: Counts) -> Iterator[TokenRun]:
             def filled(watch: Watch) -> Iterator[Document]:

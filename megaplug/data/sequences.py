@@ -5,9 +5,9 @@ A token that is read but not learned, such as a prompt's, is stored as `~id`, wh
 
 import hashlib
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -20,25 +20,45 @@ TABLE_ENTRY = np.dtype(
     [("start", "<i8"), ("length", "<i4"), ("targets", "<i4"), ("hash", "<u8"), ("document", "<u8")]
 )
 READS_BETWEEN_RELEASES = 128
+_FILE_TOKENS = 2**48  # in a table, each file's tokens start so much later than the last one's
+
+
+class TokenFile(NamedTuple):
+    path: Path
+    source: str = ""  # its name in a mixture
 
 
 class TokenSequences(Sequence[TokenSequence]):
-    """The sequences of a memory-mapped file of tokens, followed by any `more` that are in memory.
+    """The sequences of memory-mapped files of tokens, followed by any `more` that are in memory.
 
-    Pickling one copies the file's name and the table, but not the tokens.
+    Pickling one copies the files' names and the table, but not the tokens.
     """
 
     def __init__(
         self,
-        path: Path,
+        files: Sequence[TokenFile],
         table: npt.NDArray[np.void],
         highest: int,
         more: Sequence[TokenSequence] = (),
     ) -> None:
-        """`table` has a TABLE_ENTRY for each sequence. `highest` is the file's highest token id."""
-        self._path, self.table, self.highest, self.more = path, table, highest, more
-        self._map: mmap.mmap | None = None
+        """`table` has a TABLE_ENTRY for each sequence. `highest` is the files' highest token id."""
+        self._files, self.table, self.highest, self.more = files, table, highest, more
+        self._maps: dict[Path, mmap.mmap] = {}
         self._reads = 0
+
+    @classmethod
+    def joined(cls, sources: Mapping[str, "TokenSequences"]) -> "TokenSequences":
+        """The sequences of several single files, one after another."""
+        files, tables = [], []
+        for number, (name, part) in enumerate(sources.items()):
+            files.append(TokenFile(part._files[0].path, name))
+            tables.append(table := part.table.copy())
+            table["start"] += number * _FILE_TOKENS
+        return cls(files, np.concatenate(tables), max(part.highest for part in sources.values()))
+
+    def by_source(self) -> dict[str, "TokenSequences"]:
+        numbers = self.table["start"] // _FILE_TOKENS
+        return {file.source: self.select(numbers == at) for at, file in enumerate(self._files)}
 
     @property
     def lengths(self) -> npt.NDArray[np.int64]:
@@ -53,10 +73,10 @@ class TokenSequences(Sequence[TokenSequence]):
         return hashlib.sha256(self.table["hash"].tobytes()).hexdigest()
 
     def select(self, which: slice | npt.NDArray[np.bool_]) -> "TokenSequences":
-        return TokenSequences(self._path, self.table[which], self.highest)
+        return TokenSequences(self._files, self.table[which], self.highest)
 
     def with_more(self, sequences: Sequence[TokenSequence]) -> "TokenSequences":
-        return TokenSequences(self._path, self.table, self.highest, [*self.more, *sequences])
+        return TokenSequences(self._files, self.table, self.highest, [*self.more, *sequences])
 
     def __len__(self) -> int:
         return len(self.table) + len(self.more)
@@ -87,15 +107,16 @@ class TokenSequences(Sequence[TokenSequence]):
                 yield self._read(start, min(size, last - start), release)
 
     def _read(self, start: int, length: int, release: bool) -> TokenSequence:
-        if self._map is None:
-            with self._path.open("rb") as file:
-                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if release:  # or each page that was read counts as our memory
-            self._map.madvise(mmap.MADV_DONTNEED)
-        return np.frombuffer(self._map, np.int32, length, 4 * start).copy()
+        number, start = divmod(int(start), _FILE_TOKENS)
+        if (path := self._files[number].path) not in self._maps:
+            with path.open("rb") as file:
+                self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        for mapped in self._maps.values() if release else ():
+            mapped.madvise(mmap.MADV_DONTNEED)  # or each page that was read counts as our memory
+        return np.frombuffer(self._maps[path], np.int32, length, 4 * start).copy()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_map": None}
+        return {**vars(self), "_maps": {}}
 
 
 def ids_of(sequence: TokenSequence) -> TokenSequence:
@@ -121,6 +142,18 @@ def evenly_spaced(sequences: Sequence[TokenSequence], count: int | None) -> list
     if count is None or count >= len(sequences):
         return list(sequences)
     return [sequences[(2 * index + 1) * len(sequences) // (2 * count)] for index in range(count)]
+
+
+class Scored(list[TokenSequence]):
+    """The held-out sequences that are scored. Each source gets a like part of the `most`."""
+
+    def __init__(self, held_out: TokenSequences | None = None, most: int | None = None) -> None:
+        parts = (
+            {name: part for name, part in held_out.by_source().items() if part} if held_out else {}
+        )
+        each = most and -(-most // max(1, len(parts)))
+        self.by_source = {name: evenly_spaced(part, each) for name, part in parts.items()}
+        super().__init__(one for part in self.by_source.values() for one in part)
 
 
 def count_targets(sequences: Sequence[TokenSequence]) -> int:

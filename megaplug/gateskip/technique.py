@@ -37,7 +37,7 @@ class GateSkip(Technique):
         if config is not None and config.skip_in_training and not freezes(config):
             raise ConfigError(
                 "gateskip.skip_in_training cannot be true: it begins once the gates are frozen, "
-                "which needs sampled masks and gateskip.noise_steps above 0. Allowed: null or false."
+                "which needs sampled masks and gateskip.noise_steps. Allowed: null or false."
             )
         if config is not None:
             self.rides_on_outputs = True

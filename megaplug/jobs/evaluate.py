@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from megaplug.attachment.handle import Handle
 from megaplug.data.general import general_sequences
-from megaplug.data.sequences import TokenSequence, count_targets
+from megaplug.data.sequences import Scored, TokenSequence, count_targets
 from megaplug.evaluation.budget_curve import budget_curve
-from megaplug.evaluation.perplexity import Score, score
+from megaplug.evaluation.perplexity import Score, score, score_sources
 from megaplug.jobs.context import JobContext
 from megaplug.moe.loads import load_metrics
 from megaplug.reporting.reporter import Reporter
@@ -35,13 +35,16 @@ def score_general_text(
     return score(handle, context.batches(text, model.device)) if text else None
 
 
-def evaluate(
-    context: JobContext, handle: Handle, sequences: Sequence[TokenSequence], reporter: Reporter
-) -> None:
+def score_held_out(context: JobContext, handle: Handle, sequences: Scored) -> Score:
+    """Every rank must call it."""
+    parts, device = sequences.by_source.items(), handle.model.device
+    return score_sources(handle, {name: context.batches(part, device) for name, part in parts})
+
+
+def evaluate(context: JobContext, handle: Handle, sequences: Scored, reporter: Reporter) -> None:
     log.info("Scoring the saved model.")
-    batches = context.batches(sequences, handle.model.device)
-    result = score(handle, batches)
-    metrics = {"eval/perplexity": result.perplexity, "eval/tokens": result.tokens}
+    result = score_held_out(context, handle, sequences)
+    metrics = {**result.named("eval/perplexity"), "eval/tokens": result.tokens}
     if general := score_general_text(context, handle, sequences):
         metrics["eval/general_perplexity"] = general.perplexity
         metrics["eval/general_tokens"] = general.tokens
@@ -52,4 +55,5 @@ def evaluate(
         context.folder.write_expert_loads(loads)
     if gates is not None and (budgets := sorted(set(context.job.eval.budgets), reverse=True)):
         log.info("Scoring and timing it at %d budgets.", len(budgets))
+        batches = context.batches(sequences, handle.model.device)
         reporter.record(budget_curve(handle, gates, batches, budgets, context.job.generate))

@@ -94,7 +94,7 @@ def _data(context: JobContext, meta_model: CausalLM) -> TokenSequences | None:
     if not has_use or (is_default and not earlier.splits):
         return None
     corpus = build_corpus(job.data, context.tokenizer, show_progress, earlier)
-    if is_default and corpus.split.whole not in {split.whole for split in earlier.splits}:
+    if is_default and corpus.splits[0].whole not in {split.whole for split in earlier.splits}:
         return None
     check_seq_len(job.data.seq_len, meta_model)
     check_token_ids(corpus.train.highest, meta_model)

@@ -12,9 +12,8 @@ from megaplug.base import distributed
 from megaplug.base.callback import Callback, Metrics
 from megaplug.energy.monitor import PowerMonitor
 from megaplug.errors import Stopped
-from megaplug.evaluation.perplexity import score
 from megaplug.jobs import gates, synthetic_data
-from megaplug.jobs.evaluate import score_general_text
+from megaplug.jobs.evaluate import score_general_text, score_held_out
 from megaplug.jobs.prepare import PreparedJob
 from megaplug.jobs.stored_config import config_to_store, environment_digests
 from megaplug.launch import signals
@@ -68,14 +67,14 @@ def fit(
         trained = train(
             handle,
             batches,
-            job.train.steps,
+            job.train.length,
             job.optim,
             callbacks=callbacks,
             report=report if reporter else None,
             checkpointer=checkpointer,
             max_bad_steps=job.train.max_bad_steps,
             failures=failures,
-            cuda_graph=should_capture(job.train.cuda_graph, job.train.steps, job.parallel, handle),
+            cuda_graph=should_capture(job.train.cuda_graph, job.train.length, job.parallel, handle),
         )
     if signal():  # it came during the last save
         raise Stopped(signal())
@@ -91,9 +90,9 @@ def _start(prepared: PreparedJob, handle: Handle) -> Metrics:
     elif data.eval:
         log.info("Scoring the model before training.")
         with gates.bypass_new_gates(handle):
-            before = score(handle, context.batches(data.eval, handle.model.device))
+            before = score_held_out(context, handle, data.eval)
             general = score_general_text(context, handle, data.eval)
-        metrics["eval/perplexity_before"] = before.perplexity
+        metrics = before.named("eval/perplexity_before")
         if general is not None:
             metrics["eval/general_perplexity_before"] = general.perplexity
         context.stopwatch.lap("scoring")
@@ -105,7 +104,7 @@ def _start(prepared: PreparedJob, handle: Handle) -> Metrics:
 
 def _callbacks(prepared: PreparedJob, handle: Handle) -> list[Callback]:
     job, folder, model = prepared.context.job, prepared.context.folder, handle.model
-    steps, first_step, rank = job.train.steps, prepared.resume.step, distributed.rank()
+    steps, first_step, rank = job.train.length, prepared.resume.step, distributed.rank()
     lengths = prepared.data.train.lengths
     flops = training_flops(model, float((lengths * lengths).sum() / lengths.sum()))
     callbacks: list[Callback] = [Speed(flops, model.device), FrozenHeap()]
@@ -123,9 +122,9 @@ def _callbacks(prepared: PreparedJob, handle: Handle) -> list[Callback]:
 def _validate(prepared: PreparedJob, handle: Handle, attention: str) -> Metrics:
     """Held-out sequences are never packed, so they get the model's own `attention`."""
     with backends.using(handle.model, attention):
-        result = score(handle, prepared.context.batches(prepared.data.eval, handle.model.device))
+        result = score_held_out(prepared.context, handle, prepared.data.eval)
     kept = {} if handle.gates is None else {"validation/kept": result.kept}
-    return {"validation/loss": result.loss, "validation/perplexity": result.perplexity, **kept}
+    return {"validation/loss": result.loss, **result.named("validation/perplexity"), **kept}
 
 
 def _describe_checkpoint(

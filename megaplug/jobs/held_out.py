@@ -14,9 +14,10 @@ from megaplug.attachment import model_folder
 from megaplug.base.atomic import atomic_write
 from megaplug.base.causal_lm import CausalLM
 from megaplug.config import DataConfig, JobConfig
+from megaplug.config.checking import sources_in
 from megaplug.data import splits
 from megaplug.data.corpus import Corpus, History, build_corpus, held_out_sequences
-from megaplug.data.sequences import TokenSequence, evenly_spaced
+from megaplug.data.sequences import Scored
 from megaplug.data.sources.source import name_of
 from megaplug.data.splits import Split
 from megaplug.errors import ConfigError, DataError
@@ -39,12 +40,12 @@ def trained_on(job: JobConfig) -> History:
     return History()
 
 
-def sequences_to_score(job: JobConfig, tokenizer: Any, meta_model: CausalLM) -> list[TokenSequence]:
+def sequences_to_score(job: JobConfig, tokenizer: Any, meta_model: CausalLM) -> Scored:
     """The sequences that a training run with the same `data` and `eval` keys is scored on."""
     check_seq_len(job.data.seq_len, meta_model)
     sequences = held_out_sequences(job.data, tokenizer, show_progress, trained_on(job))
     check_token_ids(sequences.highest, meta_model)
-    return evenly_spaced(sequences, job.eval.max_rows)
+    return Scored(sequences, job.eval.max_rows)
 
 
 def corpus_for_training(
@@ -104,7 +105,9 @@ def _require_the_runs_split(data: DataConfig, run: RunFolder) -> None:
     if record.get("command") != "train":
         return
     trained, scored = record["config"]["data"], data.eval or data.train
-    if Path(name_of(trained["train"])).name != Path(name_of(scored)).name:
+    if Path(name_of(trained["train"])).name not in (
+        Path(name_of(s)).name for s in sources_in(scored)
+    ):
         return
     share = 0 if trained["eval"] else trained["held_out_share"]
     if data.eval or isinstance(share, str) or data.held_out_share > share:

@@ -15,8 +15,7 @@ from megaplug.base.stopwatch import Stopwatch
 from megaplug.config import JobConfig, LoraConfig, LossArguments, ModelArguments, ParallelConfig
 from megaplug.data.corpus import require_scorable
 from megaplug.data.overlap import overlap_share
-from megaplug.data.packing import Packs
-from megaplug.data.sequences import evenly_spaced
+from megaplug.data.sequences import Scored
 from megaplug.energy import PowerPredictor
 from megaplug.errors import ConfigError
 from megaplug.jobs import gates
@@ -32,7 +31,7 @@ from megaplug.jobs.export_checks import check_pruning, export_unsupported_reason
 from megaplug.jobs.held_out import corpus_for_training
 from megaplug.jobs.resume import ResumeState
 from megaplug.jobs.teacher import check_recovery_teacher, check_teacher, resolve_distillation
-from megaplug.jobs.training_data import TrainingData
+from megaplug.jobs.training_data import TrainingData, pools_of
 from megaplug.kernels.support import is_supported
 from megaplug.launch.launcher import count_ranks, local_device
 from megaplug.models.io.meta_model import MetaModel
@@ -91,15 +90,16 @@ def prepare_training(
         log.warning("This run will write model/ but no GGUF: %s.", reason)
 
     corpus, history = corpus_for_training(job, context.tokenizer, resume.checkpoint)
-    scored = []
+    scored = Scored()
     if job.eval.enabled and resume.checkpoint and not corpus.held_out:
         log.warning("This run is not scored: it may have seen all of the text. Set data.eval.")
     elif job.eval.enabled:
-        scored = evenly_spaced(require_scorable(corpus.held_out, job.data), job.eval.max_rows)
+        scored = Scored(require_scorable(corpus.held_out, job.data), job.eval.max_rows)
     check_token_ids(max(corpus.train.highest, corpus.held_out.highest), meta_model)
-    packs = Packs(corpus.train, job.data.seq_len) if job.data.packing else None
+    pools = pools_of(corpus.train, job.data)
+    weights = job.data.weights if len(pools) > 1 else []
     overlap = overlap_share(scored, corpus.train)
-    data = TrainingData(corpus.train, scored, job.data.seq_len, packs, overlap, history)
+    data = TrainingData(corpus.train, scored, job.data, pools, weights, overlap, history)
 
     digests = {
         "train": corpus.train.digest(),
@@ -134,7 +134,7 @@ def _dry_run(context: JobContext, meta_model: CausalLM) -> None:
     if job.eval.enabled:
         check_prompts(job.generate, context.tokenizer, meta_model)
     asked = job.asked_budgets() if job.eval.enabled else {}
-    last_budget = gates.check_budgets(job.gateskip, job.train.steps, asked)
+    last_budget = gates.check_budgets(job.gateskip, job.train.length, asked)
     if job.export.enabled:
         check_pruning(job.export, meta_model, last_budget)
         check_recovery_teacher(job.export, context.distill)
@@ -161,8 +161,8 @@ def _check_lora(lora: LoraConfig, model: ModelArguments) -> None:
 
 def _announce(context: JobContext, data: TrainingData, ranks: int, meta_model: CausalLM) -> None:
     job, device = context.job, local_device()
-    steps, batch_size = job.train.steps, job.train.batch_size
-    unit = "packed sequences" if data.packs else "sequences"
+    steps, batch_size = job.train.length, job.train.batch_size
+    unit = "packed sequences" if job.data.packing else "sequences"
     log.info(
         "Training %s on %s: %s, %s, %s kernels.",
         job.model.model_id,
@@ -182,11 +182,15 @@ def _announce(context: JobContext, data: TrainingData, ranks: int, meta_model: C
         )
     log.info(
         "Size: %d steps of %d %s of up to %d tokens, in micro-batches of %d (%.3g epochs).",
-        *(steps, batch_size, unit, data.seq_len, context.micro_batch_size),
-        steps * batch_size / (len(data.packs or data.train) + context.synthetic_sequences),
+        *(steps, batch_size, unit, job.data.seq_len, context.micro_batch_size),
+        steps * batch_size / (data.size + context.synthetic_sequences),
     )
-    if data.packs:
-        full = data.train.lengths.sum() / (len(data.packs) * data.seq_len)
-        log.info("Packed sequences: %s, %.1f%% full.", f"{len(data.packs):,}", 100 * full)
-    if device.type == "cpu" and steps * batch_size * data.seq_len < DEMONSTRATION_TOKENS:
+    drawn = steps * batch_size * data.size / (data.size + context.synthetic_sequences)
+    for name, pool, weight in zip(data.train.by_source(), data.pools, data.weights, strict=False):
+        share = weight / sum(data.weights)
+        log.info("From %s: %.0f%% (%.3g epochs).", name, 100 * share, share * drawn / len(pool))
+    if job.data.packing:
+        full = data.train.lengths.sum() / (data.size * job.data.seq_len)
+        log.info("Packed sequences: %s, %.1f%% full.", f"{data.size:,}", 100 * full)
+    if device.type == "cpu" and steps * batch_size * job.data.seq_len < DEMONSTRATION_TOKENS:
         log.info("So short a run is a demonstration: every stage is real, but expect a poor model.")

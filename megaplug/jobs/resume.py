@@ -57,7 +57,7 @@ class ResumeState:
     def still_valid(self, metrics: Mapping[str, Any], digests: Mapping[str, str]) -> Metrics:
         """Drops the scores from before training if the held-out text has changed since."""
         same = self.data is not None and self.data["eval"] == digests["eval"]
-        return {k: v for k, v in metrics.items() if same or not k.endswith("perplexity_before")}
+        return {k: v for k, v in metrics.items() if same or "perplexity_before" not in k}
 
 
 def find_resume_state(folder: RunFolder, job: JobConfig) -> ResumeState:
@@ -184,9 +184,9 @@ def _require_same(checkpoint: Checkpoint, job: JobConfig) -> None:
             f"{checkpoint.path} cannot be resumed with another config: {keys}. Set them back, use "
             "a new hydra.run.dir, or list those that you mean to change in checkpoint.may_change."
         )
-    if checkpoint.step > job.train.steps:
+    if checkpoint.step > job.train.length:
         raise ConfigError(
-            f"train.steps cannot be {job.train.steps}. Allowed: at least the checkpoint's "
+            f"train.steps cannot be {job.train.length}. Allowed: at least the checkpoint's "
             f"{checkpoint.step}."
         )
 

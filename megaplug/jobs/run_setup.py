@@ -147,7 +147,7 @@ def reporting(prepared: PreparedJob) -> Iterator[Reporter | None]:
         folder.keep_metrics(resume.step, source)
     name, history = job.model.model_id, folder.read_metrics()
     wandb = WandbView(job.wandb, name, config_to_store(job), folder.path, resume.run_id, history)
-    with Reporter(folder, wandb, job.train.steps, job.report.enabled) as reporter:
+    with Reporter(folder, wandb, job.train.length, job.report.enabled) as reporter:
         if resume.trained:
             reporter.record(earlier)
         yield reporter

@@ -30,7 +30,8 @@ def environment_digests(job: JobConfig) -> dict[str, str | None]:
     values = flat_config(JobConfig(), config)
     digests: dict[str, str | None] = {}
     for place in filter(None, (_place(config, path) for path in withheld.unresolved)):
-        is_users = place[0] == "callbacks" or (place[0] == "data" and len(place) > 2)
+        has_code = len(place) > 2 or "_target_" in str(_block(config, place)[place[-1]])
+        is_users = place[0] == "callbacks" or (place[0] == "data" and has_code)
         key = ".".join(place)
         digests[key] = None if is_users else _digest(values, key)
     return digests

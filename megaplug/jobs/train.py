@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from megaplug.base.callback import Metrics
 from megaplug.base.stopwatch import Stopwatch
 from megaplug.config import JobConfig
-from megaplug.jobs import run_setup
+from megaplug.jobs import length, run_setup
 from megaplug.jobs.build import build_model
 from megaplug.jobs.context import JobContext
 from megaplug.jobs.finish import finish, recover_on_all_ranks
@@ -22,6 +23,7 @@ from megaplug.jobs.save import save_model
 from megaplug.jobs.synthetic_data import with_synthetic_data
 from megaplug.launch import launcher
 from megaplug.reporting.reporter import Reporter
+from megaplug.reporting.run_folder import RunFolder
 from megaplug.training.failures import Failures, explain_failures
 
 
@@ -30,8 +32,16 @@ def run(
     path: Path,
     command: run_setup.ResumeCommand | None = None,
     stopwatch: Stopwatch | None = None,
+    resize: Callable[[int], JobConfig] | None = None,
 ) -> None:
-    """Checks the whole job before any weights load, and then starts the ranks."""
+    """Checks the whole job before any weights load, and then starts the ranks.
+
+    `resize` gives the job for a number of steps, with whatever else is made from that.
+    """
+    if length.is_sized_by_data(job):
+        with run_setup.logging_if(False, None):
+            steps = length.steps_for(job, RunFolder(path))
+        job = resize(steps) if resize else length.with_steps(job, steps)
     with (
         launcher.join_external_group(job.parallel),
         run_setup.open_for_training(job, path) as (folder, resume),

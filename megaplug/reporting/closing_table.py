@@ -44,6 +44,10 @@ def _quality(summary: Mapping[str, Any]) -> Iterator[Line]:
     if (after := summary.get("eval/perplexity")) is not None:
         name = "perplexity" if before is None else "perplexity after"
         yield name, f"{after:.2f} {_on(summary['eval/tokens'], 'held-out tokens')}"
+    for key, own in summary.items():
+        if (source := key.removeprefix("eval/perplexity/")) != key and own is not None:
+            earlier = summary.get(f"eval/perplexity_before/{source}")
+            yield f"  of {source}", f"{own:.2f}" + (f", from {earlier:.2f}" if earlier else "")
     if (overlap := summary.get("eval/overlap")) is not None:
         yield "overlap", f"{overlap:.1%} of the scored tokens are in the training text too"
     if (unrounded := summary.get("export/perplexity_unrounded")) is not None:

@@ -29,7 +29,7 @@ FP8_CAPABILITY = (8, 9)
 def should_compile(config: TrainConfig, device: torch.device, dtype: torch.dtype) -> bool:
     if config.compile is not None:
         return config.compile
-    long_enough = config.steps >= WORTH_COMPILING_STEPS or config.precision == "fp8"
+    long_enough = config.length >= WORTH_COMPILING_STEPS or config.precision == "fp8"
     return is_supported(device) and dtype == torch.bfloat16 and long_enough
 
 

@@ -24,7 +24,8 @@ def job(model_path, text):
 
 @pytest.fixture(scope="module")
 def swept(job, tmp_path_factory):
-    keys = ("gateskip.budget_end=0.9,7,0.8", "optim.lr=1e-4,3e-3")
+    """A budget of 0.1 is refused only by the job, once it has made its gates."""
+    keys = ("gateskip.budget_end=0.9,0.1,0.8", "optim.lr=1e-4,3e-3")
     return run("train", tmp_path_factory.mktemp("sweeps") / "sweep", *job, *keys)
 
 
@@ -37,6 +38,35 @@ def test_a_failed_job_spares_the_rest_and_fails_the_sweep(swept):
     assert "Traceback" not in swept.output
     budgets = [one.summary["gateskip/budget"] for one in jobs_of(swept).values()]
     assert budgets == [0.9, 0.9, 0.8, 0.8]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["optim.beta1=0.9,7"], "in the job with optim.beta1=7: optim.beta1 cannot be 7"),
+        (["train.batch_size=range(2,-1,-1)"], "train.batch_size cannot be 0"),
+        (["data.train=sotu,none.txt"], "data.train: "),
+        (["optim=sampled,none"], "Could not find 'optim/none'"),
+        (["+sweep=optuna", "optim.beta1=interval(0.5,1.5)"], "optim.beta1 cannot be 1.5"),
+        (["hydra/launcher=submitit_local", "train.seed=0,-1"], "train.seed cannot be -1"),
+    ],
+    ids=str,
+)
+def test_a_wrong_value_in_any_job_stops_the_sweep_before_its_first(job, tmp_path, keys, message):
+    done = run("train", tmp_path / "sweep", *job, *keys)
+    assert (done.status, "Traceback" in done.output) == (1, False)
+    assert message in done.output
+    assert not (done.folder / "0").exists()
+
+
+def test_a_job_may_use_what_hydra_tells_it(job, tmp_path):
+    keys = (
+        "train.seed=${hydra:job.num}",
+        "wandb.name=${hydra:runtime.output_dir}",
+        "train.steps=1,2",
+    )
+    done = run("train", tmp_path / "sweep", *job, *keys, "wandb.mode=disabled").succeeded()
+    assert json.loads((done.folder / "1/run.json").read_text())["config"]["train"]["seed"] == 1
 
 
 def test_each_job_has_its_own_wandb_run_in_the_sweeps_group(swept):
@@ -60,7 +90,7 @@ def test_the_report_ranks_the_jobs_and_says_why_some_have_failed(swept, tmp_path
     assert [row[1] for row in rows] == [*expected, "2", "3"]
     assert head[-2:] == ["gateskip.budget_end", "optim.lr"]
     page = Page(moved / "report.html")
-    assert "Job 2: The run has ended: gateskip.budget_end cannot be 7" in page.text
+    assert "Job 2: The run has ended: gateskip.stand_in_share cannot be" in page.text
     assert "<b>moved: 6 jobs" in page.text
     assert len(page.pictures) == 1
 

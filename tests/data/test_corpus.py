@@ -79,7 +79,7 @@ def test_what_a_model_was_trained_on_is_not_scored_later(tmp_path, tokenizer, do
     size = len(text := tiny.address()) // documents
     path = write_jsonl(tmp_path / "a.jsonl", [text[n * size :][:size] for n in range(documents)])
     run = build_corpus(DataConfig(path, seq_len=64), tokenizer)
-    earlier = History(splits.read_splits(splits.encode_splits([run.split]), "the record"))
+    earlier = History(splits.read_splits(splits.encode_splits(run.splits), "the record"))
     for keys in ({"held_out_share": 0.5}, {"eval": path}):
         sequences = held_out_sequences(
             DataConfig(path, seq_len=64, **keys), tokenizer, earlier=earlier
@@ -91,9 +91,9 @@ def test_what_a_model_was_trained_on_is_not_scored_later(tmp_path, tokenizer, do
 
     other = DataConfig(eval=write_jsonl(tmp_path / "b.jsonl", ["new", "text"]))
     assert len(held_out_sequences(other, tokenizer, earlier=earlier)) == 2
-    everything = build_corpus(DataConfig(path, held_out_share=0), tokenizer).split
+    everything = build_corpus(DataConfig(path, held_out_share=0), tokenizer).splits
     with pytest.raises(DataError, match="sure not to have seen"):
-        held_out_sequences(DataConfig(path), tokenizer, earlier=History([everything]))
+        held_out_sequences(DataConfig(path), tokenizer, earlier=History(everything))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_text_that_was_trained_on_is_known_after_a_change(tmp_path, tokenizer,
     documents = [f"document {number}" for number in range(200)]
     run = build_corpus(DataConfig(write_jsonl(tmp_path / "a.jsonl", documents)), tokenizer)
     later = DataConfig(write_jsonl(tmp_path / "b.jsonl", change(documents)), held_out_share=0.5)
-    scored = texts(held_out_sequences(later, tokenizer, earlier=History([run.split])), tokenizer)
+    scored = texts(held_out_sequences(later, tokenizer, earlier=History(run.splits)), tokenizer)
     assert set(scored).isdisjoint(texts(run.train, tokenizer))
 
 
@@ -135,7 +135,7 @@ def test_replies_that_do_not_fit_have_no_say_in_what_is_held_out(tmp_path, token
     (path := tmp_path / "a.json").write_text(json.dumps(records))
     short, long = (build_corpus(DataConfig(path, seq_len=n), tokenizer) for n in (20, 99))
     assert len(short.train) < len(long.train)
-    assert short.split == long.split
+    assert short.splits == long.splits
 
 
 def test_a_share_of_zero_holds_nothing_out(tmp_path, tokenizer):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+import yaml
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -118,14 +119,53 @@ def test_accelerates_ranks_are_used_and_the_first_runs_the_later_stages(job, alo
     assert (done.folder / "report.html").exists()
 
 
-def test_submitits_tasks_become_ranks_and_a_failure_is_reported(job, alone, tmp_path, monkeypatch):
+ACCELERATE = {"compute_environment": "LOCAL_MACHINE", "debug": False, "downcast_bf16": "no"}
+ACCELERATE |= {"gpu_ids": "all", "machine_rank": 0, "main_training_function": "main"}
+ACCELERATE |= {"mixed_precision": "bf16", "num_machines": 1, "num_processes": 2}
+ACCELERATE |= {"rdzv_backend": "static", "same_network": True, "use_cpu": False}
+ACCELERATES_FSDP = {"fsdp_version": 2, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
+ACCELERATES_FSDP |= {"fsdp_cpu_ram_efficient_loading": True, "fsdp_reshard_after_forward": True}
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"distributed_type": "MULTI_GPU"},
+        {"distributed_type": "FSDP", "fsdp_config": ACCELERATES_FSDP},
+    ],
+    ids=["DDP", "FSDP"],
+)
+def test_accelerates_config_file_starts_the_ranks_and_changes_nothing_else(job, tmp_path, kind):
+    """Under its FSDP settings, transformers would load the weights on the first rank alone."""
+    address = {"main_process_ip": "127.0.0.1", "main_process_port": free_port()}
+    (file := tmp_path / "accelerate.yaml").write_text(yaml.safe_dump(ACCELERATE | kind | address))
+    launcher = ("-m", "accelerate.commands.launch", f"--config_file={file}")
+    keys = *job, "gateskip.generated_rows=4", "export.enabled=true", "export.recover_steps=2"
+    keys += (
+        "export.dtype=q4_0",
+        "export.recover_rows=4",
+        "export.check=false",
+        "export.architecture=native",
+    )
+    done = run("train", tmp_path / "run", *keys, launcher=launcher).succeeded()
+    ours = run("train", tmp_path / "ours", *keys, "parallel.nproc=2").succeeded()
+    assert_agrees(done, ours)
+    assert done.summary["export/recover_loss"] == pytest.approx(
+        ours.summary["export/recover_loss"], rel=1e-3
+    )
+
+
+def test_submitits_tasks_become_ranks_and_a_failure_is_reported(
+    job, alone, text, tmp_path, monkeypatch
+):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
     launcher = ("-m", "hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2")
-    done = run("train", tmp_path / "sweep", *launcher, *job, "optim.beta1=0.9,7")
+    done = run("train", tmp_path / "sweep", *launcher, *job, f"data.train={text},none.txt")
     assert_agrees(Run(done.folder / "0", 0, ""), alone)
     assert done.status == 1
-    assert "Error: optim.beta1 cannot be 7" in done.output
+    assert "Error: data.train: " in done.output
+    assert "2 jobs" in (done.folder / "report.html").read_text()
 
 
 def test_a_rank_holds_one_unit_whole_at_a_time(tmp_path):

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from megaplug.base import targets
-from megaplug.config.checking import Target
+from megaplug.base.redaction import redacted
+from megaplug.config.checking import Source, Sources, Target, sources_in
 from megaplug.data.documents import Document, Fields, Text
 from megaplug.data.sources.folders import find_files, require_a_file
 from megaplug.data.sources.readers import KINDS, read_file, suffix_of
@@ -38,8 +39,19 @@ class DataSource(Protocol):
         """Yields the documents, and None for each empty one."""
 
 
-def name_of(source: str | Target) -> str:
+def name_of(source: Sources) -> str:
+    if isinstance(source, list):
+        return " and ".join(map(name_of, source))
     return source if isinstance(source, str) else str(source["_target_"])
+
+
+def named_sources(sources: Sources | None) -> dict[str, Source]:
+    """By the names that their metrics have: a path's last part, numbered if two are alike."""
+    listed = sources_in(sources)
+    names = [redacted(Path(name_of(source)).name) for source in listed]
+    if len(set(names)) < len(names):
+        names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
+    return dict(zip(names, listed, strict=True))
 
 
 def is_local(name: str) -> bool:
@@ -48,11 +60,12 @@ def is_local(name: str) -> bool:
     return not _HUB_NAME.fullmatch(name) or has_a_suffix or Path(name.partition("/")[0]).exists()
 
 
-def require_files(name: str | Target | None, key: str) -> None:
+def require_files(sources: Sources | None, key: str) -> None:
     """Refuses a path with nothing at it. It needs neither torch nor the model, so it is quick."""
-    if isinstance(name, str) and name != BUILT_IN and is_local(name):
+    for name in sources_in(sources):
         try:
-            require_a_file(name)
+            if isinstance(name, str) and name != BUILT_IN and is_local(name):
+                require_a_file(name)
         except DataError as error:
             raise DataError(f"{key}: {error}") from None
 
