@@ -4,7 +4,7 @@
 defaults:
   - override /model: smollm2_135m
   - override /gateskip: sampled
-  - override /optim: sampled
+  - override /optim: sft
 
 model:
   model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -18,9 +18,7 @@ data:
 train:
   steps: ${by_machine:{cpu:80, gpu:null}}  # null is three epochs
   batch_size: ${by_machine:{cpu:1, gpu:8}}
-
-optim:
-  lr: ${if_true:${lora.enabled},1e-3,2.5e-4}
+  micro_batch_size: ${by_machine:{cpu:1, gpu:null}}
 
 gateskip:
   enabled: false

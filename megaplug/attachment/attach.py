@@ -30,6 +30,7 @@ from megaplug.config import (
     ThrottleConfig,
 )
 from megaplug.config.checking import Block, section
+from megaplug.distillation.own_teacher import OwnTeacher
 from megaplug.distillation.technique import Distillation, distill_weight
 from megaplug.energy.own_loop import OwnLoopMonitor
 from megaplug.errors import ConfigError, ModelError
@@ -41,6 +42,8 @@ from megaplug.moe.balance import LoadBalancing
 
 log = logging.getLogger(__name__)
 
+# As a teacher: the model itself, without the adapters and the gates that it is about to get.
+WITHOUT_ADAPTERS = nn.Module()
 _DEFAULT_WARMUP = (
     "The budget reaches gateskip.budget_end=%g only after %d steps, so a shorter run ends with a "
     "model that skips less. Set gateskip.budget_warmup_steps, to about 40%% of your steps."
@@ -88,7 +91,9 @@ def attach(
     gateskip = gateskip if gateskip and gateskip.enabled else None
 
     techniques: list[Technique] = []
-    if weight:
+    if weight and teacher is WITHOUT_ADAPTERS:
+        techniques.append(OwnTeacher(student, weight, chunk_loss is not None))
+    elif weight:
         source = _teacher_for(wrapped, distill.teacher, teacher)
         teachers_own = techniques_in(source)
         techniques.append(

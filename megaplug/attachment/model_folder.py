@@ -49,6 +49,7 @@ from megaplug.models.io.portable_tokenizer import make_tokenizer_portable, save_
 from megaplug.models.io.remote_code import code_files
 from megaplug.models.io.saving import Parts, gather_parts, gather_state, save_parts
 from megaplug.models.lora import Merger, base_of
+from megaplug.models.nf4 import with_originals
 from megaplug.models.rounding import DTYPES, round_weights, unrounded_names
 from megaplug.models.structure import find_blocks, find_branches, unique_state
 from megaplug.models.technique import TrainingOnly
@@ -208,7 +209,11 @@ def _write(
 
     with atomic_write(folder) as temporary:
         with saving_plainly(model):
-            save_parts(model, (noted(rounded(merger(part))) for part in parts), temporary)
+            save_parts(
+                model,
+                (noted(rounded(merger(with_originals(model, part)))) for part in parts),
+                temporary,
+            )
         origin.write_files(source.code if source else code_files(model.config), temporary)
         origin.write_files(files, temporary)
         make_config_portable(temporary, model.config, digests, dtype)

@@ -161,6 +161,9 @@ class LoraConfig(Section):
     target_modules: list[str] = field(default_factory=list)
     """The layers to adapt, by the endings of their names, such as `q_proj`. If empty, every linear
     layer of the blocks is adapted, except routers."""
+    base: str = option("auto", choices=("auto", "fp32", "bf16", "nf4"))
+    """[How the frozen weights are held](fine-tuning.md#large-models-on-one-gpu). `auto` is bf16 in
+    a run that computes and saves in bf16, and otherwise fp32. `nf4` needs the `nf4` extra."""
 
 
 @dataclass
@@ -304,6 +307,8 @@ class JobConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.lora.base != "auto" and not self.lora.enabled:
+            raise ConfigError(f"lora.base cannot be {self.lora.base!r} without lora.enabled=true.")
         for name, callback in self.callbacks.items():
             if callback is not None and not is_target(callback):
                 raise ConfigError(

@@ -27,7 +27,7 @@ from megaplug.models.technique import KL_DIVERGENCE, Technique
 
 log = logging.getLogger(__name__)
 
-_STUDENTS_OWN = ("output_router_logits", "output_hidden_states", "cache", "past_key_values")
+STUDENTS_OWN = ("output_router_logits", "output_hidden_states", "cache", "past_key_values")
 
 
 def distill_weight(
@@ -94,11 +94,11 @@ class Distillation(Technique):
         head = self.teacher.get_output_embeddings()
         _, hidden = run_to_head(self._forward, head, inputs, self._rule)
         parts = hidden.flatten(0, 1), head.weight, head.bias, self._rule
-        return TeacherOutput(functools.partial(_logits_of, *parts), self._weight)
+        return TeacherOutput(functools.partial(logits_of, *parts), self._weight)
 
     @torch.no_grad()
     def _forward(self, **inputs: Any) -> Any:
-        shared = {name: value for name, value in inputs.items() if name not in _STUDENTS_OWN}
+        shared = {name: value for name, value in inputs.items() if name not in STUDENTS_OWN}
         with ExitStack() as stack:
             for technique in self.teacher_techniques:
                 stack.enter_context(technique.forward_context(shared))
@@ -128,7 +128,7 @@ def _is_sharded(model: CausalLM) -> bool:
     return any(isinstance(module, FSDPModule) for module in model.modules())
 
 
-def _logits_of(
+def logits_of(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,

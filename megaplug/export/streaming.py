@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from megaplug.base.causal_lm import CausalLM
+from megaplug.models.placing import free_bytes
 
 RESIDENT_CPU_BYTES = 2**28
 
@@ -43,7 +44,7 @@ class _Loader:
     ) -> None:
         self._reader, self._names, self._device = reader, names, device
         on_gpu = device.type == "cuda"
-        self._free_bytes = torch.cuda.mem_get_info(device)[0] // 2 if on_gpu else RESIDENT_CPU_BYTES
+        self._free_bytes = free_bytes(device) // 2 if on_gpu else RESIDENT_CPU_BYTES
         self._evictable: list[tuple[nn.Module, str, nn.Parameter]] = []
 
     def load(self, module: nn.Module, _: Any) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from megaplug.gateskip.stand_ins import StandIn, output_of
+from megaplug.models.nf4 import Nf4Linear
 from megaplug.models.structure import Branch
 
 # On a GPU the host must wait for each MLP's count of tokens, which rules out a CUDA graph. That
@@ -21,7 +22,8 @@ LEAST_GPU_FLOPS = 8e11
 def can_gather(branch: Branch) -> bool:
     """A router is balanced on every token, and FP8's layers need a fixed count of them."""
     return not branch.attends and not any(
-        hasattr(part, "experts") or (isinstance(part, nn.Linear) and type(part) is not nn.Linear)
+        hasattr(part, "experts")
+        or (isinstance(part, nn.Linear) and type(part) not in (nn.Linear, Nf4Linear))
         for part in branch.body.modules()
     )
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from megaplug.attachment import model_folder
-from megaplug.attachment.attach import attach
+from megaplug.attachment.attach import WITHOUT_ADAPTERS, attach
 from megaplug.attachment.handle import Handle
 from megaplug.base import distributed
 from megaplug.base.causal_lm import CausalLM
@@ -22,6 +22,7 @@ from megaplug.distillation.technique import Distillation
 from megaplug.export.narrowing import keep_adapters_narrow
 from megaplug.gateskip.gates import gates_of
 from megaplug.jobs.context import JobContext, load_model
+from megaplug.jobs.frozen_base import check_base, held_dtype, holding
 from megaplug.jobs.teacher import open_teacher
 from megaplug.models.freezing import freeze
 from megaplug.models.io import loading
@@ -42,7 +43,9 @@ MOST_PARAMETERS_DRAWN_WHOLE = 500_000_000
 def build_model(context: JobContext, device: torch.device) -> Handle:
     """Opens the job's model and any teacher, and makes them ready to train on this rank."""
     torch.manual_seed(context.job.train.seed)
-    student = open_model(context.job.model, context.tokenizer, torch.float32, context.attention)
+    student = open_model(
+        context.job.model, context.tokenizer, held_dtype(context), context.attention
+    )
     code_files(student.model.config)  # fetched now, so that a hub that fails cannot stop the save
     teacher = None
     if context.distill.teacher:
@@ -59,12 +62,15 @@ def prepare_model(
     freeze(model, job.model.freeze)
     # By name, since a reference would keep a weight whole after it is sharded.
     backbone = {name for name, _ in model.named_parameters()}
+    names = {module: name for name, module in model.named_modules()}
+    # Gates that came with the model belong to its teacher too, and the student's will change.
+    teaches_itself = job.lora.enabled and context.distill.weight and gates_of(model) is None
     # Before LoRA, so that a teacher which is a copy of the model has no adapters.
     handle = attach(
         model,
         gateskip=_gates_to_attach(job, model),
         distill=context.distill,
-        teacher=teacher.model if teacher else None,
+        teacher=teacher.model if teacher else WITHOUT_ADAPTERS if teaches_itself else None,
         chunk_loss=context.chunk_loss,
         loss=job.model.loss_cfg,
     )
@@ -77,12 +83,16 @@ def prepare_model(
         _train_untrained_tokens(student, context.tokenizer, context.special_tokens)
         for parameter in learned:  # peft has frozen all but its adapters
             parameter.requires_grad_(True)
+        check_base(context, model)
     if device is not None:
         if distillation := handle.find(Distillation):
             source = teacher or student
             materialize_teacher(distillation, source, device, context.dtype, job.parallel)
         accelerate(handle, job.train, device, context.dtype)
-        shard(model, handle.techniques, device, context.dtype, job.parallel, materialize)
+        if job.lora.enabled:
+            materialize = holding(context, student, names, materialize, device)
+        settings = context.dtype, job.parallel, materialize
+        shard(model, handle.techniques, device, *settings, spares_frozen=job.lora.enabled)
     return handle
 
 

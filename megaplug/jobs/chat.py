@@ -21,7 +21,7 @@ def open_conversation(job: JobConfig, system: str | None) -> Conversation:
         raise ConfigError(f"--system needs a chat template, and {job.model.model_id} has none.")
     if (budget := job.generate.budget) is not None:
         model_folder.require_budgets(job.model, [budget], "--budget")
-    model = context.load_model(context.dtype).to(local_device())
+    model = context.model_on(local_device())
     if budget is not None and (gates := gates_of(model)) is not None:
         gates.set_budget(budget)
     return Conversation(model, context.tokenizer, job.generate, job.train.seed, system)

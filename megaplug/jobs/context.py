@@ -31,6 +31,7 @@ from megaplug.evaluation.generation import encode_prompts
 from megaplug.launch.launcher import local_device
 from megaplug.models.fast.attention import usable_attention
 from megaplug.models.io import loading
+from megaplug.models.placing import place
 from megaplug.reporting.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,10 @@ class JobContext:
     def load_model(self, dtype: torch.dtype, attention: str | None = None) -> CausalLM:
         """The job's model on the CPU, with the gates that it was saved with, if any."""
         return load_model(self.job.model, self.tokenizer, dtype, attention or self.attention)
+
+    def model_on(self, device: torch.device) -> CausalLM:
+        """The same for inference on a device, which it need not fit on."""
+        return place(self.load_model(self.dtype), device)
 
     def save_derived(self, model: CausalLM, folder: Path) -> None:
         """Saves a model that was made from the job's, and so has seen the same text."""

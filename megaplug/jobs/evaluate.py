@@ -41,6 +41,17 @@ def score_held_out(context: JobContext, handle: Handle, sequences: Scored) -> Sc
     return score_sources(handle, {name: context.batches(part, device) for name, part in parts})
 
 
+def scores_before_training(
+    context: JobContext, handle: Handle, sequences: Scored
+) -> dict[str, float]:
+    """Every rank must call it."""
+    log.info("Scoring the model before training.")
+    metrics = score_held_out(context, handle, sequences).named("eval/perplexity_before")
+    if general := score_general_text(context, handle, sequences):
+        metrics["eval/general_perplexity_before"] = general.perplexity
+    return metrics
+
+
 def evaluate(context: JobContext, handle: Handle, sequences: Scored, reporter: Reporter) -> None:
     log.info("Scoring the saved model.")
     result = score_held_out(context, handle, sequences)

@@ -12,7 +12,7 @@ import torch
 from megaplug.base import distributed
 from megaplug.jobs import divergence, serving
 from megaplug.jobs.context import JobContext
-from megaplug.jobs.evaluate import evaluate
+from megaplug.jobs.evaluate import evaluate, scores_before_training
 from megaplug.jobs.export import export
 from megaplug.jobs.generate import samples_before_training, write_samples
 from megaplug.jobs.prepare import PreparedJob
@@ -43,10 +43,16 @@ def finish(
     job = context.job
     with explain_failures(context.micro_batch_size, may_halve=True, is_trained=True):
         if job.eval.enabled:
+            if data.eval and job.lora.base == "nf4":
+                given = prepared.context.attach_to_score(prepared.context.model_on(device))
+                reporter.record(scores_before_training(prepared.context, given, data.eval))
+                del given
+                gc.collect()
+                context.stopwatch.lap("scoring")
             before = samples_before_training(prepared.context, device)
             gc.collect()
             context.stopwatch.lap("sampling")
-            handle = context.attach_to_score(context.load_model(context.dtype).to(device))
+            handle = context.attach_to_score(context.model_on(device))
             if data.eval:
                 reporter.record({"eval/overlap": data.overlap})
                 evaluate(context, handle, data.eval, reporter)

@@ -13,7 +13,7 @@ from megaplug.base.callback import Callback, Metrics
 from megaplug.energy.monitor import PowerMonitor
 from megaplug.errors import Stopped
 from megaplug.jobs import gates, synthetic_data
-from megaplug.jobs.evaluate import score_general_text, score_held_out
+from megaplug.jobs.evaluate import score_held_out, scores_before_training
 from megaplug.jobs.prepare import PreparedJob
 from megaplug.jobs.stored_config import config_to_store, environment_digests
 from megaplug.launch import signals
@@ -87,14 +87,9 @@ def _start(prepared: PreparedJob, handle: Handle) -> Metrics:
     metrics = {}
     if checkpoint is not None:
         log.info("Resuming after step %d, from %s.", checkpoint.step, checkpoint.path)
-    elif data.eval:
-        log.info("Scoring the model before training.")
+    elif data.eval and context.job.lora.base != "nf4":  # which is not the model as it was given
         with gates.bypass_new_gates(handle):
-            before = score_held_out(context, handle, data.eval)
-            general = score_general_text(context, handle, data.eval)
-        metrics = before.named("eval/perplexity_before")
-        if general is not None:
-            metrics["eval/general_perplexity_before"] = general.perplexity
+            metrics = scores_before_training(context, handle, data.eval)
         context.stopwatch.lap("scoring")
     to_prime_on = None if checkpoint else data.train
     gates.start_schedule(handle, context.job.gateskip, to_prime_on, context.micro_batch_size)

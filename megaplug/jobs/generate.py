@@ -28,7 +28,7 @@ def samples_before_training(context: JobContext, device: torch.device) -> list[s
     job = context.job
     if job.model.from_scratch or not job.generate.prompts:
         return []
-    model = context.load_model(context.dtype).to(device)
+    model = context.model_on(device)
     config = dataclasses.replace(job.generate, compile=False)
     written = generate_tokens(model, context.tokenizer, config, job.train.seed)
     return texts_of(written, context.tokenizer)

@@ -50,8 +50,8 @@ def run(command: str, job: JobConfig, path: Path, stopwatch: Stopwatch | None = 
                 model_folder.require_budgets(job.model, budgets, key)
         if command == "eval":
             sequences = sequences_to_score(job, context.tokenizer, meta_model)
-            handle = context.attach_to_score(context.load_model(context.dtype).to(device))
+            handle = context.attach_to_score(context.model_on(device))
             evaluate(context, handle, sequences, reporter)
         else:
             check_prompts(job.generate, context.tokenizer, meta_model)
-            write_samples(context, context.load_model(context.dtype).to(device), reporter)
+            write_samples(context, context.model_on(device), reporter)

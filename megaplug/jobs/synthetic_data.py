@@ -65,7 +65,7 @@ def generate_sequences(
         [int(random.integers(known_tokens) if row % 2 else random.choice(ids_of(sequences[at])))]
         for row, at in enumerate(random.integers(len(sequences), size=count))
     ]
-    model: Any = context.load_model(context.dtype).to(device)
+    model: Any = context.model_on(device)
     compile = count >= WORTH_COMPILING_SEQUENCES and should_compile(
         job.train, device, context.dtype
     )

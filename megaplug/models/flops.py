@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from megaplug.base.causal_lm import CausalLM
+from megaplug.models.nf4 import CODES, SCALES
 from megaplug.models.structure import find_blocks
 
 
@@ -28,6 +29,8 @@ def _flops(model: CausalLM, document_tokens: float, trained: int, frozen: int) -
     flops = 0.0
     for name, weight in matrices:
         used = float(weight.numel()) if weight.ndim > 1 else 0.0
+        if name.endswith((CODES, SCALES)):  # two weights to a byte
+            used *= 2 * weight.element_size() * name.endswith(CODES)
         if weight.ndim == 3 and "experts" in name:
             key = "mova_num_experts_per_tok" if "v_experts" in name else "num_experts_per_tok"
             used *= getattr(config, key, len(weight)) / len(weight)

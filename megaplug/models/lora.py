@@ -24,6 +24,7 @@ from megaplug.errors import ConfigError, UnsupportedModelError, import_extra
 from megaplug.models.experts.routers import find_routers
 from megaplug.models.io.location import MERGED
 from megaplug.models.io.towers import Tower, tower_of
+from megaplug.models.nf4 import Nf4Linear
 from megaplug.models.structure import find_blocks
 from megaplug.models.token_rows import FROZEN, ROWS, token_rows_of
 
@@ -68,8 +69,8 @@ def add_adapters(model: CausalLM, config: LoraConfig) -> None:
         peft.inject_adapter_in_model(settings, model)
     for name in layers:
         layer: Any = model.get_submodule(name)
-        layer.lora_A.to_empty(device="cpu")
-        layer.lora_B.to_empty(device="cpu")
+        layer.lora_A.to_empty(device="cpu").float()
+        layer.lora_B.to_empty(device="cpu").float()
         layer.reset_lora_parameters("default", True)
     model.train(training)
 
@@ -119,6 +120,8 @@ class Merger:
         uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         for name, layer in layers.items() if has_adapters(model) else ():
             plain = isinstance(layer.base_layer, nn.Linear | Conv1D) and hasattr(layer, "lora_A")
+            if plain and isinstance(layer.base_layer, Nf4Linear):  # which only our trainer makes
+                continue
             if not (plain and layer.base_layer.weight.is_floating_point()):
                 raise _unmergeable(name)
             if getattr(layer, "lora_variant", None) or any(layer.lora_bias.values()):

@@ -13,10 +13,11 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from megaplug.base.causal_lm import CausalLM
 from megaplug.models.experts.routers import find_routers
 from megaplug.models.modes import reshard
+from megaplug.models.nf4 import CODES, SCALES, Nf4Linear
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-# An adapter is also saved apart, as it is.
-_EXACT = re.compile(r"^gateskip\.(weight|bias)|\.lora_[AB]\.")
+# An adapter is also saved apart, as it is. NF4's parameters only look like numbers.
+_EXACT = re.compile(rf"^gateskip\.(weight|bias)|\.lora_[AB]\.|\.({CODES}|{SCALES})$")
 
 
 def unrounded_names(model: CausalLM) -> set[str]:
@@ -38,12 +39,13 @@ def round_weights(model: CausalLM, dtype: torch.dtype) -> None:
     """Merges any LoRA adapters, and then rounds. The tensors keep their dtype and their sharding.
 
     Every rank must call it. It ends training, since merged adapters take no part in a pass.
+    Those on a layer in NF4 are merged only as they are saved.
     """
     if dtype == torch.float32:
         return
     reshard(model)  # a pass may have left a gathered copy
     for module in model.modules():
-        if hasattr(module, "lora_A"):
+        if hasattr(module, "lora_A") and not isinstance(module.base_layer, Nf4Linear):
             _merge(module)
     unrounded = unrounded_names(model)
     for name, weight in model.named_parameters():

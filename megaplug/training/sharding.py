@@ -39,6 +39,7 @@ def shard(
     dtype: torch.dtype,
     config: ParallelConfig | None = None,
     materialize: Callable[[nn.Module], None] = lambda _: None,
+    spares_frozen: bool = False,
 ) -> None:
     """Shards a model with these `techniques` onto `device`, to compute in `dtype`.
 
@@ -46,6 +47,9 @@ def shard(
 
     The embedding and head stay in the root unit. They may be one tied weight, and the chunked loss
     needs the head gathered while the root's forward runs. Only the blocks are ever offloaded.
+
+    With `spares_frozen`, a lone rank keeps out of FSDP the frozen weights that are in `dtype`
+    already. Gathering would only make a second copy of them.
     """
     config = config or ParallelConfig()
     mesh = mesh_of(device, config)
@@ -56,6 +60,8 @@ def shard(
     for unit in (*find_blocks(model)[1], model):
         materialize(unit)
         whole = {p for technique in techniques for p in technique.unsharded_parameters()}
+        if spares_frozen and mesh.size() == 1 and not config.cpu_offload:
+            whole |= {p for p in unit.parameters() if not p.requires_grad and p.dtype == dtype}
         for parameter in whole:
             if parameter.requires_grad:
                 raise ValueError(

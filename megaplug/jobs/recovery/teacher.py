@@ -17,6 +17,7 @@ from megaplug.jobs.recovery import choosing, training
 from megaplug.jobs.recovery.writing import write_text
 from megaplug.jobs.teacher import teacher_context
 from megaplug.models.io.meta_model import MetaModel
+from megaplug.models.placing import place
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Teacher:
         # A short run's gates can do more harm than good, and the student must not learn that.
         if model_folder.saved_gates(whole.arguments):
             gateless = choosing.losses_of(context, whole, texts, device)
-            model = context.load_model(context.dtype).to(device)
+            model = context.model_on(device)
             gated = [one.loss for one in choosing.scores_of(context, model, texts, device)]
             if sum(gated) < sum(gateless):
                 return cls(context)
@@ -65,7 +66,7 @@ class Teacher:
         model = self.context.load_model(self.context.dtype)
         if self.gateless is not None:
             self.gateless.apply_to(model)
-        tokens = write_text(self.context, model.to(device), count, words_from)
+        tokens = write_text(self.context, place(model, device), count, words_from)
         del model
         gc.collect()
         torch.cuda.empty_cache()  # the caches are of a size that training has no use for

@@ -16,6 +16,7 @@ from megaplug.base import distributed
 from megaplug.base.causal_lm import CausalLM
 from megaplug.models.io.generation_config import writing_generation_config
 from megaplug.models.io.towers import Tower, tower_of
+from megaplug.models.nf4 import CODES
 
 Parts = Iterator[dict[str, Tensor]]
 
@@ -36,10 +37,14 @@ def gather_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def gather_parts(state: Mapping[str, Tensor]) -> Parts:
     """Gathers the state in parts of whole blocks, whose tensors transformers may join to save."""
     part: dict[str, Tensor] = {}
+    is_large = distributed.world_size() > 1 or any(name.endswith(CODES) for name in state)
     for _, names in itertools.groupby(state, lambda name: _LAYER.findall(name)[:1]):
         block = {name: state[name] for name in names}
-        size = sum(t.numel() * t.element_size() for t in (part | block).values())
-        if part and size > PART_BYTES and distributed.world_size() > 1:
+        size = sum(
+            t.numel() * t.element_size() * (4 if n.endswith(CODES) else 1)
+            for n, t in (part | block).items()
+        )
+        if part and size > PART_BYTES and is_large:
             yield gather_state(part)
             part = {}
         part |= block

@@ -1,0 +1,71 @@
+"""A model with LoRA as its own teacher: the same weights, with the adapters and the gates off."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaplug.base.causal_lm import CausalLM
+from megaplug.distillation.technique import STUDENTS_OWN, logits_of
+from megaplug.gateskip.gates import gates_of
+from megaplug.kernels.distillation import TeacherOutput
+from megaplug.kernels.head_loss import LogitRule
+from megaplug.models.fast.compiling import compile_forward
+from megaplug.models.head import find_head, find_rule, run_to_head
+from megaplug.models.modes import overriding
+from megaplug.models.structure import find_blocks
+from megaplug.models.technique import KL_DIVERGENCE, Technique
+
+
+class OwnTeacher(Technique):
+    """Its pass comes before the student's, whose gates' logits it would otherwise wipe."""
+
+    loss_names = (KL_DIVERGENCE,)
+    changes_loss, needs_master_weights = True, False
+
+    def __init__(self, model: CausalLM, weight: float, chunked: bool) -> None:
+        self._model, self._forward, self._weight = model, model.forward, weight
+        self._rule = (find_rule(model, find_head(model)) or LogitRule()) if chunked else None
+        self._compiled: dict[Any, Any] = {}  # by block
+        self._output: Any = None  # the head's input, or without a rule the logits
+
+    def prepare(self, device: torch.device, dtype: torch.dtype, compile: bool) -> None:
+        for block in find_blocks(self._model)[1] if compile else ():
+            self._compiled[block] = compile_forward(block.forward, fallback_to_eager=True)
+
+    @contextmanager
+    def forward_context(self, inputs: dict[str, Any]) -> Iterator[None]:
+        if torch.is_grad_enabled():
+            shared = {name: value for name, value in inputs.items() if name not in STUDENTS_OWN}
+            self._output = self._run(shared | {"use_cache": False}).flatten(0, 1)
+        try:
+            yield
+        finally:
+            self._output = None
+
+    def teacher_output(self, inputs: dict[str, Any], like: Tensor) -> TeacherOutput:
+        output, head = self._output, self._model.get_output_embeddings()
+        if self._rule is None:
+            return TeacherOutput(lambda tokens, _: output[tokens].float(), self._weight)
+        parts = output, head.weight.detach(), head.bias, self._rule
+        return TeacherOutput(functools.partial(logits_of, *parts), self._weight)
+
+    @torch.no_grad()
+    def _run(self, inputs: dict[str, Any]) -> Any:
+        model, replaced = self._model, dict(self._compiled)
+        for layer in model.modules():
+            if hasattr(layer, "base_layer"):
+                replaced[layer] = layer.base_layer.forward
+        with ExitStack() as stack:
+            stack.callback(model.train, model.training)
+            model.eval()
+            if (gates := gates_of(model)) is not None:
+                stack.enter_context(gates.bypassed())
+            for module, forward in replaced.items():
+                stack.enter_context(overriding(module, "forward", forward))
+            if self._rule is None:
+                return self._forward(**inputs).logits
+            return run_to_head(self._forward, model.get_output_embeddings(), inputs, self._rule)[1]

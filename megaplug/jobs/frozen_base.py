@@ -1,0 +1,90 @@
+"""How the frozen weights under LoRA are held: `lora.base`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from megaplug.base.causal_lm import CausalLM
+from megaplug.errors import ConfigError, import_extra
+from megaplug.jobs.context import JobContext
+from megaplug.models import nf4
+from megaplug.models.experts.routers import find_routers
+from megaplug.models.io.meta_model import MetaModel
+from megaplug.models.rounding import DTYPES, unrounded_names
+from megaplug.models.structure import find_blocks
+
+Materialize = Callable[[nn.Module], None]
+
+
+def held_dtype(context: JobContext) -> torch.dtype:
+    """That of the frozen weights which are not in NF4."""
+    lora = context.job.lora
+    keeps_fp32 = lora.base == "auto" and context.job.train.save_dtype == "fp32"
+    return (
+        context.dtype if lora.enabled and lora.base != "fp32" and not keeps_fp32 else torch.float32
+    )
+
+
+def check_base(context: JobContext, model: CausalLM) -> None:
+    """`model` has its adapters, and may be on the meta device."""
+    base = context.job.lora.base
+    if base == "bf16" and context.dtype != torch.bfloat16:
+        raise ConfigError(
+            "lora.base cannot be 'bf16' in a run that computes in fp32, where it would save "
+            "nothing. Allowed: auto, fp32 or nf4, or train.precision=bf16."
+        )
+    if base != "nf4":
+        return
+    import_extra("bitsandbytes", "nf4", "lora.base=nf4")
+    if context.job.train.precision == "fp8":
+        raise ConfigError("lora.base cannot be 'nf4' with train.precision=fp8.")
+    quantized = sum(layer.weight.numel() for layer in _layers_to_quantize(model))
+    blocks = find_blocks(model)[1].parameters()
+    if 2 * quantized < sum(weight.numel() for weight in blocks if not weight.requires_grad):
+        raise ConfigError(
+            "lora.base cannot be 'nf4': most of this model's weights are not in linear layers "
+            f"whose inputs are a multiple of {nf4.BLOCK}. Experts and GPT-2's layers are of other "
+            "kinds. Allowed: auto, fp32 or bf16."
+        )
+
+
+def holding(
+    context: JobContext,
+    source: MetaModel,
+    names: dict[nn.Module, str],
+    materialize: Materialize,
+    device: torch.device,
+) -> Materialize:
+    """Also narrows each unit's frozen weights. `names` are the layers' own, without adapters."""
+    model, dtype = source.model, held_dtype(context)
+    layers = _layers_to_quantize(model) if context.job.lora.base == "nf4" else set()
+    prefixes, exact = {m: name for name, m in model.named_modules()}, unrounded_names(model)
+    saved = DTYPES.get(context.job.train.save_dtype, context.dtype)
+
+    def hold(unit: nn.Module) -> None:
+        materialize(unit)
+        for layer in [module for module in unit.modules() if module in layers]:
+            weight, key = layer.weight.detach(), f"{names[layer]}.weight"
+            # A model that was loaded whole has nothing to read it from again.
+            original = weight.to("meta") if source.read else weight
+            read = functools.partial(_original, source, key, original, saved)
+            nf4.quantize(layer, read, device, dtype)
+            layers.remove(layer)
+        for name, weight in unit.named_parameters(prefixes[unit]):
+            if not (weight.requires_grad or name in exact or isinstance(weight, DTensor)):
+                weight.data = weight.data.to(dtype)
+
+    return hold
+
+
+def _original(source: MetaModel, name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return source.value_of(name, weight).to(dtype)
+
+
+def _layers_to_quantize(model: CausalLM) -> set[Any]:
+    routing = {part for router in find_routers(model) for part in router.module.modules()}
+    return {one for one in find_blocks(model)[1].modules() if nf4.can_quantize(one)} - routing
