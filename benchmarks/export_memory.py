@@ -16,7 +16,7 @@ import hydra
 import torch
 from safetensors.torch import save_file
 
-from megaplug.cli import hydra_app
+from megaplug.cli import composed, hydra_app
 from megaplug.config import DataConfig
 from megaplug.data.corpus import training_texts
 from megaplug.data.tokenizer import fit_tokenizer
@@ -30,7 +30,7 @@ def write_model(size: str, layers: int, folder: Path) -> float:
     """Writes a shard for each tensor or stack, and returns the largest one's GiB in fp32."""
     overrides = [f"model=k2_horizon_{size}", "model.model_name_or_path=null"]
     with hydra.initialize_config_dir(str(hydra_app.CONF), version_base="1.3"):
-        arguments = hydra_app.to_job(hydra.compose("config", overrides)).model
+        arguments = composed.to_job(hydra.compose("config", overrides)).model
     arguments.extra["num_hidden_layers"] = layers
     model = build_meta_model(arguments, load_config(arguments))
     model.config.save_pretrained(folder)

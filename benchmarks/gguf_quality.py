@@ -38,12 +38,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         quality.print_scores(_models(options.model, options.files), options.model, options)
 
 
+def layout_of(saved: SavedModel) -> Layout:
+    """To read any of the model's files by. The reader takes the types from the file."""
+    native = architectures.choose(saved.meta_model().config, "native", saved.added_biases).main
+    return Layout(saved.weights(), native, "f32")
+
+
 def _models(model: str, files: Sequence[Path]) -> Iterator[tuple[str, Handle]]:
     saved = SavedModel.open(ModelArguments(model))
     with saved.running(device()) as running:
         yield model, quality.attach_to_score(running)
-    native = architectures.choose(saved.meta_model().config, "native", saved.added_biases).main
-    layout = Layout(saved.weights(), native, "f32")  # the reader takes the types from the file
+    layout = layout_of(saved)
     for path in files:
         with saved.running(device(), GgufReader(path, layout)) as running:
             yield _label(path), quality.attach_to_score(running)

@@ -127,7 +127,7 @@ def run(
     steps = shapes.warm_up_steps, shapes.timed_steps
     if isinstance(contender, Ours) and contender.tokens > 1:
         steps = 2, max(1, shapes.timed_steps // contender.tokens)
-    meter = _Meter(*steps, expected)
+    meter = Meter(*steps, expected)
     if not isinstance(contender, Ours):
         job = job_of(Ours(), model, shapes, folder, meter.steps)
         launcher.launch(functools.partial(_run_peer, contender, job, meter), world_size=1)
@@ -188,7 +188,7 @@ def run_trainer(job: JobConfig, folder: Path, on_step: Callable[[Any], None]) ->
         train.run(job, Path(tempfile.mkdtemp(prefix="run-", dir=folder)))
 
 
-class _Meter:
+class Meter:
     """Checks the losses of the first steps, and times those after them."""
 
     def __init__(self, warm_up: int, timed: int, expected: list[float]) -> None:
@@ -231,7 +231,7 @@ class _Meter:
         return time.perf_counter(), (self._sensor and self._sensor.read().energy_j) or 0.0
 
 
-def _run_peer(peer: Peer | Titan, job: JobConfig, meter: _Meter, on: torch.device) -> None:
+def _run_peer(peer: Peer | Titan, job: JobConfig, meter: Meter, on: torch.device) -> None:
     """At its best: batches wait on the device, and nothing is logged."""
     model = _sharded_peer(peer, job, on)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(

@@ -7,9 +7,11 @@ parameters that are no longer the model's.
 """
 
 import copy
+import functools
 import inspect
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 from torch import nn
@@ -92,7 +94,8 @@ def attach(
 
     techniques: list[Technique] = []
     if weight and teacher is WITHOUT_ADAPTERS:
-        techniques.append(OwnTeacher(student, weight, chunk_loss is not None))
+        without_gates = functools.partial(_without_gates, student)
+        techniques.append(OwnTeacher(student, weight, chunk_loss is not None, without_gates))
     elif weight:
         source = _teacher_for(wrapped, distill.teacher, teacher)
         teachers_own = techniques_in(source)
@@ -164,6 +167,10 @@ def _teacher_for(student: nn.Module, path: str | None, given: nn.Module | None) 
         return cast(CausalLM, load(path))
     _require_undistributed(student, "so it cannot be copied as its own teacher")
     return copy.deepcopy(base_of(student))
+
+
+def _without_gates(model: nn.Module) -> AbstractContextManager[None]:
+    return nullcontext() if (gates := gates_of(model)) is None else gates.bypassed()
 
 
 def _require_undistributed(model: nn.Module, consequence: str) -> None:

@@ -1,7 +1,7 @@
 """A model with LoRA as its own teacher: the same weights, with the adapters and the gates off."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from megaplug.base.causal_lm import CausalLM
 from megaplug.distillation.technique import STUDENTS_OWN, logits_of
-from megaplug.gateskip.gates import gates_of
 from megaplug.kernels.distillation import TeacherOutput
 from megaplug.kernels.head_loss import LogitRule
 from megaplug.models.fast.compiling import compile_forward
@@ -21,12 +20,18 @@ from megaplug.models.technique import KL_DIVERGENCE, Technique
 
 
 class OwnTeacher(Technique):
-    """Its pass comes before the student's, whose gates' logits it would otherwise wipe."""
+    """Its pass comes before the student's, whose gates' logits it would otherwise wipe.
+
+    `without_gates` gives a context in which the model has none.
+    """
 
     loss_names = (KL_DIVERGENCE,)
     changes_loss, needs_master_weights = True, False
 
-    def __init__(self, model: CausalLM, weight: float, chunked: bool) -> None:
+    def __init__(
+        self, model: CausalLM, weight: float, chunked: bool, without_gates: Callable[[], Any]
+    ) -> None:
+        self._without_gates = without_gates
         self._model, self._forward, self._weight = model, model.forward, weight
         self._rule = (find_rule(model, find_head(model)) or LogitRule()) if chunked else None
         self._compiled: dict[Any, Any] = {}  # by block
@@ -57,13 +62,12 @@ class OwnTeacher(Technique):
     def _run(self, inputs: dict[str, Any]) -> Any:
         model, replaced = self._model, dict(self._compiled)
         for layer in model.modules():
-            if hasattr(layer, "base_layer"):
-                replaced[layer] = layer.base_layer.forward
+            if (base := getattr(layer, "base_layer", None)) is not None:
+                replaced[layer] = base.forward
         with ExitStack() as stack:
             stack.callback(model.train, model.training)
             model.eval()
-            if (gates := gates_of(model)) is not None:
-                stack.enter_context(gates.bypassed())
+            stack.enter_context(self._without_gates())
             for module, forward in replaced.items():
                 stack.enter_context(overriding(module, "forward", forward))
             if self._rule is None:

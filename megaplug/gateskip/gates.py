@@ -91,7 +91,7 @@ class Gates(nn.Module):
         self.learning_in: list[
             nn.Module
         ] = []  # the model, if they learn. A list hides it as a child.
-        self._shards: dict[str, DTensor] = {}
+        self._shards: dict[str, Any] = {}
         self._continued: tuple[Tensor, Tensor] | None = None
         self._one_token = OneTokenInputs()
         self.branches: list[Branch] = []
@@ -133,7 +133,7 @@ class Gates(nn.Module):
                 f"The gates were cast to {weight.dtype}, in which most would round to the same "
                 "value. Keep them in fp32. If you shard the model, use FSDP2."
             )
-        exact = shards.detach().to(weight.device).full_tensor()
+        exact: Tensor = shards.detach().to(weight.device).full_tensor()
         return exact + (weight - weight.detach())
 
     def __setattr__(self, name: str, value: Any) -> None:

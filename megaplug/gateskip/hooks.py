@@ -68,8 +68,8 @@ class GateHook:
             self._read(normed, self.gate_inputs)
         if not self.gate_inputs.gathers:
             return None
-        self.gathered = Gathered(self._mask(self.gate_inputs)[0], branch_input, stand_in)
-        return self.gathered.branch_input()
+        self.gathered = gathered = Gathered(self._mask(self.gate_inputs)[0], branch_input, stand_in)
+        return gathered.branch_input()
 
     def scale_output(self, _: nn.Module, args: Any, output: Any) -> Any:
         if self.gate_inputs is None:

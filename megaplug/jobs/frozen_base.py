@@ -67,7 +67,8 @@ def holding(
 
     def hold(unit: nn.Module) -> None:
         materialize(unit)
-        for layer in [module for module in unit.modules() if module in layers]:
+        own: list[Any] = [module for module in unit.modules() if module in layers]
+        for layer in own:
             weight, key = layer.weight.detach(), f"{names[layer]}.weight"
             # A model that was loaded whole has nothing to read it from again.
             original = weight.to("meta") if source.read else weight

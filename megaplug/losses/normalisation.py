@@ -6,6 +6,7 @@ averaging over ranks as FSDP does with gradients, gives the loss of the step.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,9 @@ class StepSize:
     @classmethod
     def count(cls, micro_batches: Sequence[Mapping[str, Tensor]]) -> "StepSize":
         # A loop that makes its own loss may have no labels.
-        labelled = [{"labels": batch.get("input_ids"), **batch} for batch in micro_batches]
+        labelled: list[Any] = [
+            {"labels": batch.get("input_ids"), **batch} for batch in micro_batches
+        ]
         counts = [
             torch.stack([(targets_of(batch) >= 0).sum(), real_tokens(batch)]) for batch in labelled
         ]

@@ -33,9 +33,9 @@ class Nf4Linear(nn.Linear):
         return output if self.bias is None else output + self.bias
 
 
-def can_quantize(layer: nn.Module) -> bool:
+def can_quantize(layer: Any) -> bool:
     is_plain = type(layer) is nn.Linear and not layer.weight.requires_grad
-    return is_plain and layer.weight.shape[1] % BLOCK == 0
+    return bool(is_plain and layer.in_features % BLOCK == 0)
 
 
 @torch.no_grad()
