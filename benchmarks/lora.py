@@ -20,7 +20,6 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.trainer_callback import TrainerCallback
 
 from benchmarks import shapes as sizes
 from benchmarks import step
@@ -137,7 +136,7 @@ def _trl_trainer(peer: Trl, shapes: sizes.Shapes, folder: Path, meter: step.Mete
             )
             return self.latest[0]
 
-    class Noting(TrainerCallback):
+    class Noting(transformers.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             if state.global_step in (meter.warm_up, meter.steps):
                 now_s()

@@ -38,7 +38,7 @@ DEFAULTS = dict(leaves(dataclasses.asdict(JobConfig())))
         ("gateskip.enabled", "maybe", "true or false"),
         ("train.steps", 2.5, "a whole number"),
         ("train.steps", True, "a whole number"),
-        ("train.steps", None, "a whole number"),
+        ("train.batch_size", None, "a whole number"),
         ("optim.lr", float("nan"), "a number"),
         ("parallel.nproc", 0, "a whole number, at least 1, or null"),
     ],

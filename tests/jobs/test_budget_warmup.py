@@ -1,14 +1,14 @@
 import hydra
 import pytest
 
-from megaplug.cli import hydra_app
+from megaplug.cli import composed, hydra_app
 from megaplug.errors import ConfigError
 
 
 def job_of(*overrides):
     hydra_app.register()
     with hydra.initialize_config_dir(str(hydra_app.CONF), version_base="1.3"):
-        return hydra_app.to_job(hydra.compose("config", ["model=smollm2_135m", *overrides]))
+        return composed.to_job(hydra.compose("config", ["model=smollm2_135m", *overrides]))
 
 
 @pytest.mark.parametrize(

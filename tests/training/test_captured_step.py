@@ -276,7 +276,9 @@ def test_a_failed_capture_leaves_the_run_at_its_last_step(monkeypatch):
 
 def test_old_shapes_are_forgotten_unless_they_have_a_graph(monkeypatch):
     def meet(width):
-        return step._shape_to_capture([{"input_ids": torch.ones(1, width), "counted_labels": 1}])
+        return step._shape_to_capture(
+            handle, [{"input_ids": torch.ones(1, width), "counted_labels": 1}]
+        )
 
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     step = CapturedStep(handle := attach(tiny.model()), OneRankWeights(handle))

@@ -2,8 +2,6 @@ import itertools
 
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
 from megaplug.base.callback import Callback
@@ -138,12 +136,10 @@ def test_under_a_thousandth_of_the_masks_flip_between_batch_splits():
     assert (masks[0] - masks[1]).abs().mean() < 1e-3
 
 
-def test_gates_cast_by_a_users_own_sharding_are_refused():
-    model = tiny.model()
-    attach(model, gateskip=GateSkipConfig())
-    policy = MixedPrecisionPolicy(torch.bfloat16)
-    fully_shard(model, mesh=init_device_mesh("cpu", (1,)), mp_policy=policy)
-    with pytest.raises(TrainingError, match=r"fully_shard\(handle.gates\)"):
+def test_gates_that_are_cast_with_no_shards_to_restore_them_are_refused():
+    gates = attach(model := tiny.model(), gateskip=GateSkipConfig()).gates
+    gates.weight.data = gates.weight.data.bfloat16()  # as FSDP1 shows them
+    with pytest.raises(TrainingError, match="Keep them in fp32"):
         model(tiny.tokens())
 
 
