@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ from megaplug.models.io.portable_config import make_config_portable
 from megaplug.models.io.portable_tokenizer import make_tokenizer_portable, save_tokenizer
 from megaplug.models.io.remote_code import code_files
 from megaplug.models.io.saving import Parts, gather_parts, gather_state, save_parts
-from megaplug.models.lora import Merger, base_of
+from megaplug.models.lora import Merger, base_of, has_adapters
 from megaplug.models.nf4 import with_originals
 from megaplug.models.rounding import DTYPES, round_weights, unrounded_names
 from megaplug.models.structure import find_blocks, find_branches, unique_state
@@ -112,8 +113,34 @@ def save(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = N
     A model from `load` brings its folder's tokenizer, unless another is given. It also brings its
     adapter and its settled constants, unless what they were made for has changed.
     """
-    source = origin.origin_of(base := base_of(model))
+    if getattr(base := base_of(model), "is_quantized", False) and has_adapters(base):
+        if distributed.rank() == 0:
+            _save_on_its_base(base, folder, tokenizer)
+        return
+    source = origin.origin_of(base)
     save_with(base, folder, tokenizer, source.training_data if source else {})
+
+
+def _save_on_its_base(model: Any, folder: str | os.PathLike[str], tokenizer: Any) -> None:
+    """Quantized weights cannot take an adapter, so it is merged into those in the model's files."""
+    import peft
+
+    name, config = next(iter(model.peft_config.items()))  # TRL adds a copy for DPO's reference
+    factors = peft.get_peft_model_state_dict(model, None, name, save_embedding_layers=False)
+    with tempfile.TemporaryDirectory() as adapter:
+        config.save_pretrained(adapter)
+        named = {f"base_model.model.{name}": t.cpu().contiguous() for name, t in factors.items()}
+        save_file(named, Path(adapter, "adapter_model.safetensors"), {"format": "pt"})
+        if (gates := gates_of(model)) is not None:
+            tensors = {name: part.cpu() for name, part in gates.state_dict().items()}
+            write_gates(Path(adapter), model.config, manifest_for(model, Path(folder)), tensors)
+        merged = load(adapter, dtype=model.dtype, trust_remote_code=bool(model.is_remote_code()))
+        state = {n: t for n, t in unique_state(merged).items() if not n.startswith(f"{ATTRIBUTE}.")}
+        of_gates = {} if gates is None else tensors
+        path, lineage = Path(folder).absolute(), Lineage.after(model.name_or_path)
+        _write(
+            merged, iter([state]), Merger.of(merged), of_gates, path, tokenizer, {}, lineage, None
+        )
 
 
 def save_derived(

@@ -1,5 +1,6 @@
 """The blocks that only the commands use, and the whole configuration of a job."""
 
+import os
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -75,7 +76,8 @@ class DataConfig(Section):
                 f"{count} in data.train."
             )
         for key, sources in ("train", sources_in(self.train)), ("eval", sources_in(self.eval)):
-            if any(sources.count(source) > 1 for source in sources):
+            named = [os.path.normpath(one) if isinstance(one, str) else one for one in sources]
+            if any(named.count(source) > 1 for source in named):
                 raise ConfigError(f"{key} cannot name a source twice. To repeat one, see weights.")
 
 

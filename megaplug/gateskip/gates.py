@@ -31,7 +31,7 @@ from megaplug.gateskip.hooks import GateHook, GateInputs, VectorGateHook
 from megaplug.gateskip.inference.choices import OnHost
 from megaplug.gateskip.inference.one_token import OneTokenInputs
 from megaplug.gateskip.inference.skipping import Skipper, choose_strategy
-from megaplug.gateskip.reference import is_reference_pass
+from megaplug.gateskip.reference import Reference
 from megaplug.gateskip.sampling import (
     READ_TOKENS,
     Price,
@@ -88,9 +88,7 @@ class Gates(nn.Module):
         self.steps_done = 0
         self.step_scalars: Scalars | None = None  # the `schedule`, where a trainer has given it
         self._bypassed = self._masks_only = False
-        self.learning_in: list[
-            nn.Module
-        ] = []  # the model, if they learn. A list hides it as a child.
+        self.reference: Reference | None = None  # while they learn in a user's loop
         self._shards: dict[str, Any] = {}
         self._continued: tuple[Tensor, Tensor] | None = None
         self._one_token = OneTokenInputs()
@@ -289,13 +287,18 @@ class Gates(nn.Module):
         if self._continued and self.skipper.active:
             return
         self._forget_pass()
-        if self._bypassed or any(map(is_reference_pass, self.learning_in)):
+        if self._bypassed:
             return
         inputs = named_arguments(decoder.forward, args, kwargs)
         masking = not self.training or self.config.mask_in_training
         threshold = self.threshold if masking else torch.full_like(self.threshold, -math.inf)
         # A document's first token is the one that later tokens attend to most, so it never skips.
         real, first = self._continued or real_and_first(inputs, cache_in(inputs))
+        if self.reference is not None and self.reference.is_running():
+            as_they_were = self.reference.gate_inputs(real, first)
+            for hook, its_own in zip(self.gate_hooks, as_they_were, strict=False):
+                hook.gate_inputs = its_own
+            return
         dtype = decoder.dtype
         strategy = choose_strategy(real, dtype) if self._may_skip(decoder, inputs) else None
         if strategy is OnHost and real.numel() == 1 and self._reuse_inputs(first, dtype):

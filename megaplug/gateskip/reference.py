@@ -1,24 +1,43 @@
-"""Tells a pass of the reference model from one of the model that is being trained.
+"""The gates in a pass of the reference model, as opposed to the model that is being trained.
 
 Preference training compares the two. To save memory it often gets the reference from the same
-module, by turning its adapters off. Gates that learn are then turned off too.
+module, by turning its adapters off. What the gates have learned since is then turned off too.
 """
 
 import sys
 import traceback
+from collections.abc import Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from megaplug.gateskip.forward_state import ForwardState
+from megaplug.gateskip.hooks import GateInputs
 
 _TRL_ADAPTER = "ref"  # its copy of an adapter that was trained before
 
 
-def is_reference_pass(model: nn.Module) -> bool:
-    if getattr(model, "peft_config", None):
-        for layer in model.modules():
-            if hasattr(layer, "base_layer"):
-                return bool(layer.disable_adapters or layer.active_adapters == [_TRL_ADAPTER])
-    return "trl" in sys.modules and not torch.is_grad_enabled() and _trl_precomputes()
+class Reference:
+    """`start` is the threshold, weights, biases and stand-ins of gates that came with the model."""
+
+    def __init__(self, model: nn.Module, start: list[Tensor]) -> None:
+        whole = (one.full_tensor() if isinstance(one, DTensor) else one for one in start)
+        self._model, self._start = model, [one.detach().clone() for one in whole]
+
+    def is_running(self) -> bool:
+        if getattr(self._model, "peft_config", None):
+            for layer in self._model.modules():
+                if hasattr(layer, "base_layer"):
+                    return bool(layer.disable_adapters or layer.active_adapters == [_TRL_ADAPTER])
+        return "trl" in sys.modules and not torch.is_grad_enabled() and _trl_precomputes()
+
+    def gate_inputs(self, real: Tensor, first: Tensor) -> Iterator[GateInputs]:
+        """For each branch, or for none if the model began without gates."""
+        if self._start:
+            threshold, weight, *rest = self._start = [one.to(real.device) for one in self._start]
+            state = ForwardState(threshold.expand(len(weight)), real, first, False)
+            yield from state.gate_inputs(weight, *rest)
 
 
 @torch.compiler.disable

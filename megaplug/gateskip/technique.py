@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from megaplug.base.callback import Metrics
@@ -13,6 +14,7 @@ from megaplug.base.metrics import DeviceMetrics
 from megaplug.config import GateSkipConfig, OptimConfig
 from megaplug.errors import ConfigError
 from megaplug.gateskip.gates import Gates, gates_of, install_gates
+from megaplug.gateskip.reference import Reference
 from megaplug.gateskip.sampling import freezes, noise_strength
 from megaplug.models.technique import ForwardResult, LossTerm, Scalars, Technique
 
@@ -51,13 +53,21 @@ class GateSkip(Technique):
     def install(self) -> None:
         if self._config is None:
             return
+        start: list[Tensor] = []
+        if (given := self._gates) is not None:
+            stacked = given.stand_ins.stacked if given.stand_ins else ()
+            start = [given.threshold, given.weight, given.bias, *stacked]
+        reference = Reference(self._model, start)
         self._gates = install_gates(self._model, self._config)
         if self._config.freeze_model and self._gates.stand_ins is not None:
             for name, weight in self._model.named_parameters():
                 weight.requires_grad_(weight.requires_grad and "lora_" in name)
         # Gates that came with the model may have been frozen with it, and their stand-ins rounded.
         self._gates.requires_grad_(True).float()
-        self._gates.learning_in = [self._model]
+        self._gates.reference = reference
+
+    def prepare(self, device: torch.device, dtype: torch.dtype, compile: bool) -> None:
+        self.gates.reference = None  # our trainer has no use for that copy
 
     def fsdp_units(self) -> list[nn.Module]:
         return [self.gates]

@@ -5,11 +5,12 @@ and no failure in them can cost the trained weights.
 """
 
 import gc
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import torch
 
 from megaplug.base import distributed
+from megaplug.errors import MegaplugError
 from megaplug.jobs import divergence, serving
 from megaplug.jobs.context import JobContext
 from megaplug.jobs.evaluate import evaluate, scores_before_training
@@ -18,6 +19,7 @@ from megaplug.jobs.generate import samples_before_training, write_samples
 from megaplug.jobs.prepare import PreparedJob
 from megaplug.jobs.recovery.stage import Recovered, recover
 from megaplug.launch import launcher
+from megaplug.models.io.weight_files import fingerprint
 from megaplug.reporting.reporter import Reporter
 from megaplug.training.failures import explain_failures
 
@@ -43,13 +45,14 @@ def finish(
     job = context.job
     with explain_failures(context.micro_batch_size, may_halve=True, is_trained=True):
         if job.eval.enabled:
-            if data.eval and job.lora.base == "nf4":
+            still_has_start = _still_has_start(prepared)
+            if data.eval and job.lora.base == "nf4" and still_has_start:
                 given = prepared.context.attach_to_score(prepared.context.model_on(device))
                 reporter.record(scores_before_training(prepared.context, given, data.eval))
                 del given
                 gc.collect()
                 context.stopwatch.lap("scoring")
-            before = samples_before_training(prepared.context, device)
+            before = samples_before_training(prepared.context, device) if still_has_start else []
             gc.collect()
             context.stopwatch.lap("sampling")
             handle = context.attach_to_score(context.model_on(device))
@@ -68,6 +71,18 @@ def finish(
             made = made or _recover_alone(context, prepared, device)
             export(context, made, data.eval, device, reporter)
             context.stopwatch.lap("exporting")
+
+
+def _still_has_start(prepared: PreparedJob) -> bool:
+    """Whether the files of the model that the run began with are as they were."""
+    if prepared.context.job.model.from_scratch:
+        return False
+    with suppress(OSError, MegaplugError):
+        return (
+            fingerprint(str(prepared.context.job.model.model_name_or_path))
+            == prepared.digests["model"]
+        )
+    return False
 
 
 def _recover_alone(context: JobContext, prepared: PreparedJob, device: torch.device) -> Recovered:

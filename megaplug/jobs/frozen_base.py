@@ -1,21 +1,26 @@
 """How the frozen weights under LoRA are held: `lora.base`."""
 
 import functools
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from megaplug.base.causal_lm import CausalLM
-from megaplug.errors import ConfigError, import_extra
+from megaplug.errors import ConfigError, MegaplugError, import_extra
 from megaplug.jobs.context import JobContext
 from megaplug.models import nf4
 from megaplug.models.experts.routers import find_routers
 from megaplug.models.io.meta_model import MetaModel
 from megaplug.models.rounding import DTYPES, unrounded_names
 from megaplug.models.structure import find_blocks
+
+log = logging.getLogger(__name__)
 
 Materialize = Callable[[nn.Module], None]
 
@@ -63,16 +68,13 @@ def holding(
     model, dtype = source.model, held_dtype(context)
     layers = _layers_to_quantize(model) if context.job.lora.base == "nf4" else set()
     prefixes, exact = {m: name for name, m in model.named_modules()}, unrounded_names(model)
-    saved = DTYPES.get(context.job.train.save_dtype, context.dtype)
+    originals = _Originals(source, DTYPES.get(context.job.train.save_dtype, context.dtype))
 
     def hold(unit: nn.Module) -> None:
         materialize(unit)
         own: list[Any] = [module for module in unit.modules() if module in layers]
         for layer in own:
-            weight, key = layer.weight.detach(), f"{names[layer]}.weight"
-            # A model that was loaded whole has nothing to read it from again.
-            original = weight.to("meta") if source.read else weight
-            read = functools.partial(_original, source, key, original, saved)
+            read = originals.reader(f"{names[layer]}.weight", layer.weight.detach())
             nf4.quantize(layer, read, device, dtype)
             layers.remove(layer)
         for name, weight in unit.named_parameters(prefixes[unit]):
@@ -82,8 +84,32 @@ def holding(
     return hold
 
 
-def _original(source: MetaModel, name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return source.value_of(name, weight).to(dtype)
+class _Originals:
+    """Reads weights from the model's files again, which may have changed during the run."""
+
+    def __init__(self, source: MetaModel, dtype: torch.dtype) -> None:
+        self._source, self._dtype, self._has_warned = source, dtype, False
+
+    def reader(self, name: str, weight: Tensor) -> Callable[[], Tensor | None]:
+        # A model that was loaded whole has nothing to read it from again.
+        held = weight.to("meta") if self._source.read else weight
+        return functools.partial(self._read, name, held, _sample_of(weight))
+
+    def _read(self, name: str, held: Tensor, sample: Tensor) -> Tensor | None:
+        with suppress(OSError, SafetensorError, MegaplugError):
+            if torch.equal(_sample_of(weight := self._source.value_of(name, held)), sample):
+                return weight.to(self._dtype)
+        if not self._has_warned:
+            log.warning(
+                "The files of the model that this run began with have changed, so the adapters "
+                "are merged into its weights as NF4 has rounded them."
+            )
+        self._has_warned = True
+        return None
+
+
+def _sample_of(weight: Tensor) -> Tensor:
+    return weight.flatten()[:: max(1, weight.numel() // 1021)].to(torch.float32, copy=True)
 
 
 def _layers_to_quantize(model: CausalLM) -> set[Any]:

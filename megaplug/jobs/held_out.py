@@ -80,9 +80,11 @@ def record_documents(history: History, run: RunFolder) -> None:
         np.save(file, history.documents)
 
 
-def require_little_overlap(share: float, data: DataConfig) -> None:
+def require_little_overlap(share: float, data: DataConfig, source: str = "") -> None:
+    """`source` is a name in a mixture."""
     if share > data.max_overlap_share:
         scored = f"data.eval, {name_of(data.eval)}," if data.eval else "the held-out text"
+        scored = f"the held-out text of {source}" if source else scored
         raise DataError(
             f"{share:.0%} of {scored} is in the training text too, so its perplexity would be too "
             "good. Remove the copies, or name other text as data.eval. To score it all the same, "

@@ -98,8 +98,8 @@ def prepare_training(
     check_token_ids(max(corpus.train.highest, corpus.held_out.highest), meta_model)
     pools = pools_of(corpus.train, job.data)
     weights = job.data.weights if len(pools) > 1 else []
-    overlap = overlap_share(scored, corpus.train)
-    data = TrainingData(corpus.train, scored, job.data, pools, weights, overlap, history)
+    overlaps = {name: overlap_share(own, corpus.train) for name, own in scored.by_source.items()}
+    data = TrainingData(corpus.train, scored, job.data, pools, weights, overlaps, history)
 
     digests = {
         "train": corpus.train.digest(),
@@ -189,6 +189,8 @@ def _announce(context: JobContext, data: TrainingData, ranks: int, meta_model: C
     for name, pool, weight in zip(data.train.by_source(), data.pools, data.weights, strict=False):
         share = weight / sum(data.weights)
         log.info("From %s: %.0f%% (%.3g epochs).", name, 100 * share, share * drawn / len(pool))
+        if share * drawn < 0.5:
+            log.warning("So short a run never draws from %s. Raise its weight.", name)
     if job.data.packing:
         full = data.train.lengths.sum() / (data.size * job.data.seq_len)
         log.info("Packed sequences: %s, %.1f%% full.", f"{data.size:,}", 100 * full)

@@ -77,7 +77,8 @@ def record_run(prepared: PreparedJob) -> None:
     resume, digests = prepared.resume, prepared.digests
     require_same_inputs(resume, digests, job)
     if (resume.data or {}).get("eval") != digests["eval"]:  # else the run began with this overlap
-        require_little_overlap(prepared.data.overlap, job.data)
+        for source, share in prepared.data.overlaps.items():
+            require_little_overlap(share, job.data, source)
     record: dict[str, Any] = {
         "id": resume.run_id,
         "data": resume.data if resume.trained else digests,

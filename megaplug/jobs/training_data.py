@@ -12,7 +12,7 @@ from megaplug.data.batches import Batch, micro_batches, packed_micro_batches, sh
 from megaplug.data.corpus import History
 from megaplug.data.mixing import mixed_steps
 from megaplug.data.packing import Packs
-from megaplug.data.sequences import Scored, TokenSequence, TokenSequences
+from megaplug.data.sequences import Scored, TokenSequence, TokenSequences, count_targets
 
 
 def pools_of(train: TokenSequences, config: DataConfig) -> list[Sequence[Any]]:
@@ -28,13 +28,20 @@ class TrainingData:
     config: DataConfig
     pools: list[Sequence[Any]]
     weights: Sequence[float]  # of the pools, if there are several
-    overlap: float  # the share of the scored tokens that are in the training text too
+    overlaps: dict[str, float]  # by source, the share of its scored tokens that is trained on too
     history: History  # what the model will have been trained on
 
     @property
     def size(self) -> int:
         """The sequences in an epoch, which may be packed ones."""
         return sum(map(len, self.pools))
+
+    @property
+    def overlap(self) -> float:
+        shares = (
+            share * count_targets(self.eval.by_source[n]) for n, share in self.overlaps.items()
+        )
+        return sum(shares) / max(1, count_targets(self.eval))
 
     def with_more(self, sequences: list[TokenSequence]) -> "TrainingData":
         """Adds sequences of full length. In a mixture too, they get the share that they make up."""

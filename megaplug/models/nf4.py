@@ -21,7 +21,7 @@ CODES, SCALES = "nf4_codes", "nf4_scales"
 class Nf4Linear(nn.Linear):
     nf4_codes: nn.Parameter
     nf4_scales: nn.Parameter
-    read_original: Callable[[], Tensor]  # the weight before it was rounded, on the CPU
+    read_original: Callable[[], Tensor | None]  # the unrounded weight, unless that is gone
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -40,7 +40,7 @@ def can_quantize(layer: Any) -> bool:
 
 @torch.no_grad()
 def quantize(
-    layer: Any, read_original: Callable[[], Tensor], device: torch.device, dtype: torch.dtype
+    layer: Any, read_original: Callable[[], Tensor | None], device: torch.device, dtype: torch.dtype
 ) -> None:
     """Makes an `Nf4Linear` of a linear layer, in place."""
     import_extra("bitsandbytes", "nf4", "lora.base=nf4")
@@ -55,9 +55,10 @@ def quantize(
 def with_originals(model: nn.Module, part: dict[str, Tensor]) -> dict[str, Tensor]:
     """A part of the state dict, with each layer's original weight in place of its codes."""
     for name in [name.removesuffix(CODES) for name in part if name.endswith(CODES)]:
-        del part[name + CODES], part[name + SCALES]
+        rounded = part.pop(name + CODES), part.pop(name + SCALES)
         layer: Any = model.get_submodule(name.rstrip("."))
-        part[f"{name}weight"] = layer.read_original()
+        original = layer.read_original()
+        part[f"{name}weight"] = _dequantized(*rounded) if original is None else original
     return part
 
 

@@ -62,7 +62,7 @@ class TrainerCallback(transformers.TrainerCallback):
         gates, model = self.handle.gates, parts["model"]
         if base_of(model) is not self.handle.model:
             raise ConfigError(_OTHER_MODEL)
-        if gates is not None and gates.learning_in and has_adapters(model):
+        if gates is not None and gates.reference and has_adapters(model):
             for weight in gates.requires_grad_(True).parameters():
                 weight.data = weight.data.float()  # and on a quantized model TRL rounds them
         save_gates_too(model)
@@ -76,7 +76,7 @@ class TrainerCallback(transformers.TrainerCallback):
         if base_of(parts["model"]) is not self.handle.model:
             raise ConfigError(_OTHER_MODEL)
         if getattr(args, "sync_ref_model", False) and self.handle.gates is not None:
-            raise ConfigError("sync_ref_model must be false: the reference model has no gates.")
+            raise ConfigError("sync_ref_model must be false: TRL cannot synchronize gates.")
         if args.n_gpu > 1:
             raise ConfigError(
                 "With several GPUs in one process the Trainer uses DataParallel, which cannot copy "

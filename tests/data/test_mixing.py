@@ -85,6 +85,13 @@ def test_overlap_is_found_in_a_later_source(files, tmp_path, tokenizer):
     assert overlap_share(list(corpus.held_out), corpus.train) > 0.9
 
 
+def test_a_source_of_one_record_is_trained_on_whole(files, tmp_path, tokenizer):
+    one = write_jsonl(tmp_path / "one.jsonl", ["I am a shop."])
+    corpus = build_corpus(DataConfig([files[0], one]), tokenizer)
+    assert [len(part) for part in corpus.train.by_source().values()] == [38, 1]
+    assert list(Scored(corpus.held_out).by_source) == ["a.jsonl"]
+
+
 def test_sources_of_one_name_are_told_apart(tmp_path, tokenizer):
     for folder in "ab":
         (tmp_path / folder).mkdir()
@@ -98,7 +105,7 @@ def test_sources_of_one_name_are_told_apart(tmp_path, tokenizer):
     [
         ({"train": ["a", "b"], "weights": [1]}, "a number for each of the 2"),
         ({"train": ["a", "b"], "weights": [1, 0]}, "each item a number, above 0"),
-        ({"train": ["a", "a"]}, "a source twice"),
+        ({"train": ["a", "./a"]}, "a source twice"),
         ({"train": []}, "train cannot be"),
         ({"train": ["a", None]}, "train cannot be"),
     ],

@@ -1,6 +1,8 @@
 """`lora.base`, and the teacher that LoRA needs no copy for."""
 
 import copy
+import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -134,6 +136,35 @@ def test_nf4_trains_alike_on_two_ranks_resumes_and_merges_into_the_originals(
             torch.testing.assert_close(
                 saved.float(), merged[name], atol=1e-6 if precision == "fp32" else 4e-3, rtol=within
             )
+
+
+class Replacing(megaplug.Callback):
+    def __init__(self, file, other):
+        self.file, self.other = Path(file), other
+
+    def on_train_end(self):
+        self.file.unlink()
+        if self.other:
+            tiny.model(intermediate_size=192).apply(
+                lambda m: [p.data.neg_() for p in m.parameters(False)]
+            ).save_pretrained(self.file.parent)
+        return {}
+
+
+@pytest.mark.parametrize("other", [False, True])
+def test_if_the_originals_are_gone_the_rounded_weights_are_saved(job, wide, tmp_path, other):
+    base = shutil.copytree(wide, tmp_path / "base")
+    callback = f"{{_target_:{__name__}.Replacing,file:{base}/model.safetensors,other:{other}}}"
+    keys = "lora.base=nf4", f"model.model_name_or_path={base}", f"+callbacks.replace={callback}"
+    keys += "lora.target_modules=[q_proj]", "export.enabled=false"
+    done = run("train", tmp_path / "run", "+experiment=gateskip", *job, *keys).succeeded()
+    assert done.output.count("as NF4 has rounded them") == 1
+    assert "eval/perplexity_before" not in done.summary
+    name = "model.layers.0.mlp.up_proj.weight"
+    saved, start = (
+        load_file(folder / "model.safetensors")[name] for folder in (done.folder / "model", wide)
+    )
+    assert 0.05 < (saved - start).norm() / start.norm() < 0.12
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 
 import pytest
 
@@ -73,6 +74,24 @@ def test_an_epoch_learns_every_token_once_and_sizes_the_schedules(job, files, tm
     assert (config["train"]["steps"], config["optim"]["warmup_steps"]) == (38, 1)
     assert config["gateskip"]["budget_warmup_steps"] == math.floor(0.15 * 38)
     assert "finished already" in run("train", done.folder, *keys).succeeded().output
+    more = (
+        "train.epochs=3",
+        f"checkpoint.resume={done.folder}",
+        "checkpoint.may_change=[train.epochs,'*steps']",
+    )
+    longer = run("train", tmp_path / "longer", *keys, *more).succeeded()
+    assert longer.summary["train/total_tokens"] == 3 * tokens
+
+
+def test_one_source_that_was_trained_on_is_refused_among_many_that_were_not(job, files, tmp_path):
+    sums, prose = files[1], write_jsonl(tmp_path / "new.jsonl", [tiny.address(5)[:30000]])
+    keys = (
+        f"data.train={shutil.copy(sums, tmp_path)}",
+        f"data.eval=[{prose},{sums}]",
+        "eval.max_rows=null",
+    )
+    done = run("train", tmp_path / "run", *job, *keys)
+    assert (done.status, "100% of the held-out text of sums.jsonl" in done.output) == (1, True)
 
 
 def test_without_a_length_a_small_text_gets_the_least_steps(job, files, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from megaplug import attach
+from megaplug import attach, load, save
 from tests import tiny
 
 GATES = {"mask_in_training": True, "budget_warmup_steps": 0, "sparsity_lambda": 0.5}
@@ -95,6 +95,20 @@ def test_with_its_adapters_off_the_model_is_the_one_that_it_began_as():
     assert not torch.allclose(model(tiny.tokens()).logits, dense, atol=1e-3)
     with model.disable_adapter():
         assert torch.equal(model(tiny.tokens()).logits, dense)
+
+
+def test_with_its_adapters_off_a_model_has_the_gates_that_it_came_with(tmp_path):
+    start = attached(SAMPLED).model.eval()
+    start.gateskip.stand_ins.down.data.normal_(std=0.1)
+    save(start, tmp_path / "start")
+    start = load(tmp_path / "start")
+    expected = start(tiny.tokens()).logits
+    model = peft.get_peft_model(start, peft.LoraConfig(task_type="CAUSAL_LM"))
+    for weight in attach(model, gateskip=SAMPLED | {"budget_warmup_steps": 5}).gates.parameters():
+        weight.data += 0.1
+    assert not torch.allclose(model(tiny.tokens()).logits, expected, atol=1e-3)
+    with model.disable_adapter():
+        torch.testing.assert_close(model(tiny.tokens()).logits, expected)
 
 
 def test_gates_that_share_a_bf16_unit_choose_as_they_do_in_their_own(one_rank):

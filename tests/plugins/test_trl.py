@@ -5,6 +5,7 @@ import json
 import peft
 import pytest
 import torch
+import transformers
 import with_trainer
 
 import megaplug
@@ -47,6 +48,29 @@ def test_sft_trains_as_the_trainer_does_on_our_own_loss(model_path, tmp_path, pa
     for key in "gateskip/kept", "gateskip/threshold", "grad_norm":
         expected = [step[key] for step in logged_by(ours)]
         assert [step[key] for step in logged_by(theirs)] == pytest.approx(expected, rel=1e-3)
+
+
+def test_an_adapter_on_a_quantized_model_is_merged_into_its_files(model_path, tmp_path):
+    def quantized(_):
+        settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        loading = {"quantization_config": settings, "device_map": "cpu", "dtype": torch.float32}
+        return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", **loading)
+
+    tiny.model(intermediate_size=192).save_pretrained(tmp_path / "base")
+    gates = {"gateskip": {"mask_in_training": True}}
+    trainer = trainer_of(
+        "sft", model_path, tmp_path, gates, True, wrap=quantized, learning_rate=0.03
+    )
+    trainer.train()
+    trainer.save_model(tmp_path / "adapter")
+    megaplug.save(trainer.model, tmp_path / "model", tokenizer=trainer.processing_class)
+    saved, expected = (megaplug.load(tmp_path / name) for name in ("model", "adapter"))
+    torch.testing.assert_close(saved.state_dict(), expected.state_dict())
+    assert saved.gateskip.thresholds == expected.gateskip.thresholds
+    start = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    assert not torch.equal(*(m.model.layers[0].self_attn.q_proj.weight for m in (saved, start)))
+    assert torch.equal(*(m.model.layers[0].mlp.up_proj.weight for m in (saved, start)))
+    assert (tmp_path / "model/model.safetensors").exists()
 
 
 def pretrained_adapter(model):
