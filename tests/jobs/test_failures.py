@@ -224,7 +224,7 @@ def test_a_preemptions_warning_reaches_submitit_after_the_save(
 def test_a_node_that_cannot_see_the_folder_stops_a_run_with_checkpoints(tmp_path, monkeypatch):
     def record(job):
         context = SimpleNamespace(job=job, folder=RunFolder(tmp_path))
-        parts = {"data": SimpleNamespace(overlap=0), "digests": {"eval": ""}}
+        parts = {"data": SimpleNamespace(overlaps={}), "digests": {"eval": ""}}
         run_setup.record_run(SimpleNamespace(context=context, resume=ResumeState(), **parts))
 
     monkeypatch.setattr(RunFolder, "read_record", lambda _: {})
