@@ -72,7 +72,7 @@ class SavedModel:
         remove_gates(model)
         for name, edit in self.edits(model).items():
             if not (weight := model.get_parameter(name)).is_meta:
-                weight.copy_(edit(weight.data))
+                weight.copy_(edit(weight.data.float()))
         if self.narrowing is not None:
             self.narrowing.record_in(model.config)
 

@@ -6,7 +6,7 @@ does not grow with the text.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from megaplug.models.regression import Regression
 from megaplug.models.structure import Branch, find_branches
 
 TOKENS_AT_ONCE = 4096
+COVARIANCES_AT_ONCE = 2**28  # numbers. A wide model's gates are fitted in several passes.
 # Each is as strong as so many tokens that speak for the answer which a fit starts from.
 STAND_IN_RIDGE, GATE_RIDGE = 50.0, 1000.0
 
@@ -50,7 +51,7 @@ def watch(hooks: ExitStack, branch: Branch, then: Callable[[Seen], None]) -> Non
 def fit_stand_ins(model: CausalLM, inputs: dict[str, Tensor], like: StandIns) -> list[StandIn]:
     branches, width = find_branches(model), like.gate.shape[1]
     choosers = [_NeuronChooser(branch, width) for branch in branches]
-    _run(model, inputs, [chooser.add for chooser in choosers])
+    _run(model, inputs, dict(enumerate(chooser.add for chooser in choosers)))
     fits = [Regression() for _ in branches]
 
     def add(chooser: _NeuronChooser, fit: Regression, seen: Seen) -> None:
@@ -58,7 +59,8 @@ def fit_stand_ins(model: CausalLM, inputs: dict[str, Tensor], like: StandIns) ->
         inner = seen.input[:, :0] if mlp is None else neurons_of(seen.input, mlp.gate, mlp.up)
         fit.add(inner, seen.output if mlp is None else seen.output - inner @ mlp.down.T)
 
-    _run(model, inputs, [functools.partial(add, *two) for two in zip(choosers, fits, strict=True)])
+    calls = (functools.partial(add, *two) for two in zip(choosers, fits, strict=True))
+    _run(model, inputs, dict(enumerate(calls)))
     stand_ins = []
     for chooser, fit in zip(choosers, fits, strict=True):
         change, offset = fit.solve(STAND_IN_RIDGE)
@@ -79,20 +81,20 @@ def fit_gates(
     model: CausalLM, inputs: dict[str, Tensor], stand_ins: Sequence[StandIn]
 ) -> tuple[Tensor, Tensor]:
     """Weights and biases whose logit is the log of a token's squared error, over the mean one."""
-    fits = [Regression() for _ in stand_ins]
+    hidden, weights, biases = len(stand_ins[0].offset), [], []
 
     def add(stand_in: StandIn, fit: Regression, seen: Seen) -> None:
         errors = (seen.output - output_of(stand_in, seen.input)).square().sum(1, keepdim=True)
         normed = F.rms_norm(seen.residual, seen.residual.shape[1:], eps=NORM_EPS)
         fit.add(normed, (errors + 0.01 * errors.median()).clamp(min=1e-30).log())
 
-    _run(model, inputs, [functools.partial(add, *two) for two in zip(stand_ins, fits, strict=True)])
-    weights = [fit.solve(GATE_RIDGE)[0][0] for fit in fits]
-    # The mean of a log-normal error lies half the logits' variance above their mean.
-    biases = [
-        -weight @ fit.mean_input - weight @ fit.covariance @ weight / 2
-        for weight, fit in zip(weights, fits, strict=True)
-    ]
+    for start in range(0, len(stand_ins), size := max(1, COVARIANCES_AT_ONCE // hidden**2)):
+        fits = {at: Regression() for at in range(len(stand_ins))[start : start + size]}
+        _run(model, inputs, {at: functools.partial(add, stand_ins[at], fits[at]) for at in fits})
+        for fit in fits.values():
+            weights.append(weight := fit.solve(GATE_RIDGE)[0][0])
+            # The mean of a log-normal error lies half the logits' variance above their mean.
+            biases.append(-weight @ fit.mean_input - weight @ fit.covariance @ weight / 2)
     return torch.stack(weights), torch.stack(biases)
 
 
@@ -138,19 +140,22 @@ class _NeuronChooser:
         return NarrowMlp(gate.float(), up.float(), layers["down_proj"].weight.float())
 
 
-def _run(model: CausalLM, inputs: dict[str, Tensor], calls: list[Callable[[Seen], None]]) -> None:
-    """Shows each branch's call the tokens that may skip, as (tokens, hidden) in fp32."""
+def _run(
+    model: CausalLM, inputs: dict[str, Tensor], calls: Mapping[int, Callable[[Seen], None]]
+) -> None:
+    """Shows each call, by its branch's number, the tokens that may skip, as (tokens, hidden) in
+    fp32."""
 
     def show(call: Callable[[Seen], None], places: Tensor, seen: Seen) -> None:
         with torch.autocast(places.device.type, enabled=False):
             call(Seen(*(part.flatten(0, 1)[places].float() for part in seen)))
 
-    rows, length = inputs["input_ids"].shape
+    (rows, length), branches = inputs["input_ids"].shape, find_branches(model)
     for start in range(0, rows, size := max(1, TOKENS_AT_ONCE // length)):
         part = {name: value[start : start + size] for name, value in inputs.items()}
         real, first = real_and_first(part, None)
         places = (real & ~first).flatten().nonzero()[:, 0]
         with ExitStack() as hooks:
-            for branch, call in zip(find_branches(model), calls, strict=True):
-                watch(hooks, branch, functools.partial(show, call, places))
+            for at, call in calls.items():
+                watch(hooks, branches[at], functools.partial(show, call, places))
             model(**part, use_cache=False, logits_to_keep=1)

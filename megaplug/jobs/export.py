@@ -19,6 +19,9 @@ from megaplug.jobs.evaluate import general_text
 from megaplug.jobs.export_files import GgufFile, recipes_for, write_best
 from megaplug.jobs.recovery import choosing, workspace
 from megaplug.jobs.recovery.stage import UNROUNDED, Recovered
+from megaplug.models.io.loading import load_config
+from megaplug.models.placing import place
+from megaplug.models.rounding import DTYPES
 from megaplug.reporting.reporter import Reporter
 
 log = logging.getLogger(__name__)
@@ -84,7 +87,10 @@ def _export_folder(
             (loss,) = choosing.losses_of(context, recipes[0].form, [held_out], device)
             reporter.record({"export/perplexity_unrecovered": math.exp(loss)})
     form = recipe.form
-    model = load_model(form.arguments, context.tokenizer, torch.float32, "eager")
+    # A folder that is to be in bf16 need not be held in fp32, where the device computes in bf16.
+    saved = DTYPES.get(context.job.train.save_dtype) or load_config(context.job.model).dtype
+    dtype = context.dtype if saved == context.dtype else torch.float32
+    model = load_model(form.arguments, context.tokenizer, dtype, "eager")
     form.apply_to(model)
     if form.removed_layers:
         remove_layers(model, form.removed_layers)
@@ -92,7 +98,7 @@ def _export_folder(
     context.save_derived(model, context.folder.folded)
     if held_out:
         reported = _texts_to_report(context, held_out, form.config.vocab_size)
-        scores = choosing.scores_of(context, model.to(device), reported, device)
+        scores = choosing.scores_of(context, place(model, device), reported, device)
         reporter.record(
             {f"export/{k}": s.perplexity for k, s in zip(_SCORES, scores, strict=False)}
         )

@@ -162,3 +162,14 @@ def test_stand_ins_that_could_not_work_are_refused(settings):
 def test_without_stand_ins_the_model_is_not_frozen():
     model = attached(stand_in_share=0, freeze_model=True).model
     assert all(weight.requires_grad for weight in model.parameters())
+
+
+def test_gates_that_are_fitted_a_few_at_a_time_are_the_same(monkeypatch):
+    def primed():
+        torch.manual_seed(0)
+        (handle := attached()).prime({"input_ids": tiny.tokens(16, 64)})
+        return handle.gates.state_dict()
+
+    together = primed()
+    monkeypatch.setattr("megaplug.gateskip.fitting.COVARIANCES_AT_ONCE", 4 * 64**2)
+    torch.testing.assert_close(primed(), together, atol=0, rtol=0)

@@ -138,6 +138,18 @@ def test_nf4_trains_alike_on_two_ranks_resumes_and_merges_into_the_originals(
             )
 
 
+def test_a_folder_that_is_exported_in_bf16_has_the_weights_that_fp32_gives(job, tmp_path):
+    keys = "+experiment=gateskip", *job, "gateskip.stand_in_share=0", "export.gates=fold"
+    trained = run("train", tmp_path / "run", *keys, "train.precision=bf16", "export.enabled=false")
+    keys += f"model.model_name_or_path={trained.succeeded().folder}/model", "export.format=hf"
+    folders = [
+        run("export", tmp_path / kind, *keys, f"train.precision={kind}").succeeded().folder
+        for kind in ("bf16", "fp32")
+    ]
+    files = (load_file(next(folder.glob("*/model.safetensors"))) for folder in folders)
+    torch.testing.assert_close(*files, atol=0, rtol=0)
+
+
 class Replacing(megaplug.Callback):
     def __init__(self, file, other):
         self.file, self.other = Path(file), other
