@@ -4,7 +4,6 @@ pip install -e '.[bench]'
 python -m benchmarks
 """
 
-import argparse
 import datetime
 import importlib.metadata
 import json
@@ -17,6 +16,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import fp8_quality, generation, loss, page, sampler, step
+from benchmarks.inputs import new_parser
 from benchmarks.shapes import Shapes, write_text
 from benchmarks.timing import Results, isolated
 
@@ -35,9 +35,7 @@ PARTS: dict[str, Callable[[Shapes, Path], Results]] = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("benchmarks", __doc__)
     parser.add_argument(
         "--only", nargs="*", choices=PARTS, default=list(PARTS), metavar="PART",
         help=f"measure these, each with its peers, and keep the rest:\n{', '.join(PARTS)}",

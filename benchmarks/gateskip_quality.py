@@ -6,11 +6,8 @@ python -m benchmarks.gateskip_quality RUN/model --budgets 0.9 0.8 \
 
 from collections.abc import Iterator, Sequence
 
-import torch
-
-import megaplug
 from benchmarks import quality
-from benchmarks.timing import device
+from benchmarks.inputs import load_on_device
 from megaplug.attachment.handle import Handle
 
 
@@ -25,9 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _models(paths: Sequence[str], budgets: Sequence[float] | None) -> Iterator[tuple[str, Handle]]:
-    dtype = torch.bfloat16 if device().type == "cuda" else torch.float32
     for path in paths:
-        handle = quality.attach_to_score(megaplug.load(path, dtype=dtype).to(device()))
+        handle = quality.attach_to_score(load_on_device(path))
         if (gates := handle.gates) is None:
             yield path, handle
             continue

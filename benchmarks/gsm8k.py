@@ -7,8 +7,6 @@ number that it writes. A GGUF's weights are dequantized into the model that is n
 """
 
 import argparse
-import gzip
-import json
 import math
 import re
 from collections.abc import Sequence
@@ -19,8 +17,8 @@ from typing import Any
 import torch
 import transformers
 
-import megaplug
 from benchmarks.gguf_quality import layout_of
+from benchmarks.inputs import load_on_device, new_parser, read_records
 from benchmarks.timing import device
 from megaplug.config import GenerateConfig, ModelArguments
 from megaplug.evaluation.generation import generate_tokens, texts_of
@@ -37,11 +35,7 @@ def last_number(text: str) -> Decimal | None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.gsm8k",
-        description=__doc__,
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
+    parser = new_parser("benchmarks.gsm8k", __doc__)
     parser.add_argument("problems", type=Path)
     parser.add_argument("models", nargs="+", help="folders, hub ids and GGUF files")
     parser.add_argument("--most", type=int, help="problems")
@@ -50,9 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if options.models[0].endswith(".gguf"):
         parser.error("a GGUF needs its model before it")
-    raw = options.problems.read_bytes()
-    lines = (gzip.decompress(raw) if options.problems.suffix == ".gz" else raw).splitlines()
-    chats = [json.loads(line)["messages"] for line in lines[: options.most]]
+    chats = [record["messages"] for record in read_records(options.problems, options.most)]
 
     print("| | Exact match | Standard error |\n|---|---|---|")
     folder = ""
@@ -67,8 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 @torch.no_grad()
 def _load(folder: str, name: str) -> Any:
-    dtype = torch.bfloat16 if device().type == "cuda" else torch.float32
-    model = megaplug.load(folder, dtype=dtype).to(device())
+    model = load_on_device(folder)
     if name != folder:
         remove_gates(model)
         reader = GgufReader(Path(name), layout_of(SavedModel.open(ModelArguments(folder))))

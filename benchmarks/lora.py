@@ -9,7 +9,6 @@ with gates instead, from its start to the GGUF, in a process that may allocate s
 GPU.
 """
 
-import argparse
 import dataclasses
 import itertools
 import resource
@@ -23,6 +22,7 @@ import transformers
 
 from benchmarks import shapes as sizes
 from benchmarks import step
+from benchmarks.inputs import new_parser
 from benchmarks.timing import Results, device, failure, isolated, now_s
 from megaplug.data.batches import shuffled_steps
 from megaplug.data.corpus import build_corpus
@@ -45,11 +45,7 @@ class Trl:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.lora",
-        description=__doc__,
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
+    parser = new_parser("benchmarks.lora", __doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--bases", nargs="+", choices=("bf16", "nf4"), default=["nf4", "bf16"])
     parser.add_argument("--rows", type=int, default=SHAPES.rows, help="in a step")

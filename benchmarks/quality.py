@@ -1,8 +1,6 @@
 """What the quality benchmarks share: texts, multiple-choice questions, and the table of scores."""
 
 import argparse
-import gzip
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ import torch
 import transformers
 
 import megaplug
+from benchmarks.inputs import new_parser, read_records
 from benchmarks.timing import device
 from megaplug.attachment.handle import Handle
 from megaplug.base.causal_lm import CausalLM
@@ -29,9 +28,7 @@ class Questions:
     """The answer is the choice that is likeliest for its length in characters."""
 
     def __init__(self, path: Path, tokenizer: Any, most: int | None) -> None:
-        raw = path.read_bytes()
-        lines = (gzip.decompress(raw) if path.suffix == ".gz" else raw).splitlines()[:most]
-        self.items = [json.loads(line) for line in lines if line.strip()]
+        self.items = read_records(path, most)
         self.rows: list[TokenSequence] = []
         self.starts: list[int] = []
         for item in self.items:
@@ -62,11 +59,7 @@ class Questions:
 
 
 def parser_for(module: str, description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        f"python -m {module}",
-        description=description,
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
+    parser = new_parser(module, description)
     parser.add_argument(
         "--texts", nargs="*", type=Path, default=[], help="each is what data.eval takes"
     )

@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch import Tensor
 
-import megaplug
+from benchmarks.inputs import load_on_device, new_parser
 from benchmarks.timing import WrongResultError, device
 from megaplug.base.causal_lm import CausalLM
 from megaplug.config import DataConfig, GenerateConfig
@@ -48,19 +48,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def parser_for(module: str, description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        f"python -m {module}",
-        description=description,
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
+    parser = new_parser(module, description)
     parser.add_argument("model", help="a model folder with gates")
     parser.add_argument("--text", type=Path, required=True, help="what data.eval takes")
     return parser
 
 
 def model_and_text(options: argparse.Namespace) -> tuple[Any, Tensor]:
-    dtype = torch.bfloat16 if device().type == "cuda" else torch.float32
-    model = megaplug.load(options.model, dtype=dtype).to(device()).requires_grad_(False)
+    model = load_on_device(options.model).requires_grad_(False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     sequences = held_out_sequences(DataConfig(eval=str(options.text), seq_len=512), tokenizer)
     return model, torch.cat([torch.tensor(ids_of(one)) for one in sequences]).long().to(device())

@@ -90,9 +90,9 @@ def build_corpus(
     trained, held, splits, special = {}, {}, [], []
     for name, source in named_sources(config.train).items():
         text, fingerprint = _load_tokens(config, "train", source, tokenizer, progress)
-        split = Split.of(text, fingerprint, config.held_out_share if config.eval is None else 0)
-        if len(text.sequences) == 1 and len(sources_in(config.train)) > 1:  # the others are scored
-            split = Split.of(text, fingerprint, 0)
+        leaves_scoring_to_others = len(text.sequences) == 1 and len(sources_in(config.train)) > 1
+        is_split = config.eval is None and not leaves_scoring_to_others
+        split = Split.of(text, fingerprint, config.held_out_share if is_split else 0)
         if split.first_token is not None:
             log.info(
                 "Too few documents to hold out whole ones, so the end of %s is held out.", name

@@ -1,6 +1,5 @@
 """A model with LoRA as its own teacher: the same weights, with the adapters and the gates off."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,11 +8,10 @@ import torch
 from torch import Tensor
 
 from megaplug.base.causal_lm import CausalLM
-from megaplug.distillation.technique import STUDENTS_OWN, logits_of
+from megaplug.distillation.technique import teacher_inputs, teacher_output_of, teacher_rule
 from megaplug.kernels.distillation import TeacherOutput
-from megaplug.kernels.head_loss import LogitRule
 from megaplug.models.fast.compiling import compile_forward
-from megaplug.models.head import find_head, find_rule, run_to_head
+from megaplug.models.head import run_to_head
 from megaplug.models.modes import overriding
 from megaplug.models.structure import find_blocks
 from megaplug.models.technique import KL_DIVERGENCE, Technique
@@ -33,7 +31,7 @@ class OwnTeacher(Technique):
     ) -> None:
         self._without_gates = without_gates
         self._model, self._forward, self._weight = model, model.forward, weight
-        self._rule = (find_rule(model, find_head(model)) or LogitRule()) if chunked else None
+        self._rule = teacher_rule(model, chunked)
         self._compiled: dict[Any, Any] = {}  # by block
         self._output: Any = None  # the head's input, or without a rule the logits
 
@@ -44,19 +42,14 @@ class OwnTeacher(Technique):
     @contextmanager
     def forward_context(self, inputs: dict[str, Any]) -> Iterator[None]:
         if torch.is_grad_enabled():
-            shared = {name: value for name, value in inputs.items() if name not in STUDENTS_OWN}
-            self._output = self._run(shared | {"use_cache": False}).flatten(0, 1)
+            self._output = self._run(teacher_inputs(inputs) | {"use_cache": False})
         try:
             yield
         finally:
             self._output = None
 
     def teacher_output(self, inputs: dict[str, Any], like: Tensor) -> TeacherOutput:
-        output, head = self._output, self._model.get_output_embeddings()
-        if self._rule is None:
-            return TeacherOutput(lambda tokens, _: output[tokens].float(), self._weight)
-        parts = output, head.weight.detach(), head.bias, self._rule
-        return TeacherOutput(functools.partial(logits_of, *parts), self._weight)
+        return teacher_output_of(self._model, self._output, self._rule, self._weight)
 
     @torch.no_grad()
     def _run(self, inputs: dict[str, Any]) -> Any:

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from megaplug.base.causal_lm import CausalLM
 from megaplug.config import DistillConfig, GateSkipConfig
@@ -23,11 +22,12 @@ from megaplug.kernels.distillation import TeacherOutput
 from megaplug.kernels.head_loss import LogitRule
 from megaplug.losses.products import head_logits
 from megaplug.models.head import find_head, find_rule, run_to_head
+from megaplug.models.shards import is_sharded
 from megaplug.models.technique import KL_DIVERGENCE, Technique
 
 log = logging.getLogger(__name__)
 
-STUDENTS_OWN = ("output_router_logits", "output_hidden_states", "cache", "past_key_values")
+_STUDENTS_OWN = ("output_router_logits", "output_hidden_states", "cache", "past_key_values")
 
 
 def distill_weight(
@@ -73,8 +73,7 @@ class Distillation(Technique):
             )
         self.teacher, self.teacher_techniques, self._weight = teacher, teacher_techniques, weight
         # How a user has sharded the head is unknown, so only its own forward may read it.
-        chunked = chunked and not _is_sharded(teacher)
-        self._rule = (find_rule(teacher, find_head(teacher)) or LogitRule()) if chunked else None
+        self._rule = teacher_rule(teacher, chunked and not is_sharded(teacher))
         self._placed: tuple[torch.device, torch.dtype] | None = None
 
     def install(self) -> None:
@@ -89,16 +88,15 @@ class Distillation(Technique):
     def teacher_output(self, inputs: dict[str, Any], like: Tensor) -> TeacherOutput:
         self._place(like.device, like.dtype)
         if self._rule is None:
-            logits = self._forward(**inputs).logits.flatten(0, 1)
-            return TeacherOutput(lambda tokens, _: logits[tokens].float(), self._weight)
-        head = self.teacher.get_output_embeddings()
-        _, hidden = run_to_head(self._forward, head, inputs, self._rule)
-        parts = hidden.flatten(0, 1), head.weight, head.bias, self._rule
-        return TeacherOutput(functools.partial(logits_of, *parts), self._weight)
+            output = self._forward(**inputs).logits
+        else:
+            head = self.teacher.get_output_embeddings()
+            _, output = run_to_head(self._forward, head, inputs, self._rule)
+        return teacher_output_of(self.teacher, output, self._rule, self._weight)
 
     @torch.no_grad()
     def _forward(self, **inputs: Any) -> Any:
-        shared = {name: value for name, value in inputs.items() if name not in STUDENTS_OWN}
+        shared = teacher_inputs(inputs)
         with ExitStack() as stack:
             for technique in self.teacher_techniques:
                 stack.enter_context(technique.forward_context(shared))
@@ -106,7 +104,7 @@ class Distillation(Technique):
 
     def _place(self, device: torch.device, dtype: torch.dtype) -> None:
         """Follows the student, but never to a wider dtype. Buffers, such as RoPE's, stay exact."""
-        if self._placed == (device, dtype) or _is_sharded(self.teacher):
+        if self._placed == (device, dtype) or is_sharded(self.teacher):
             return
         if self.teacher.device.type == "meta":
             raise TrainingError(
@@ -124,11 +122,28 @@ class Distillation(Technique):
         self._placed = device, dtype
 
 
-def _is_sharded(model: CausalLM) -> bool:
-    return any(isinstance(module, FSDPModule) for module in model.modules())
+def teacher_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name not in _STUDENTS_OWN}
 
 
-def logits_of(
+def teacher_rule(teacher: CausalLM, chunked: bool) -> LogitRule | None:
+    """How its head's product becomes logits, or None if the teacher is to make those itself."""
+    return (find_rule(teacher, find_head(teacher)) or LogitRule()) if chunked else None
+
+
+def teacher_output_of(
+    teacher: CausalLM, output: Tensor, rule: LogitRule | None, weight: float
+) -> TeacherOutput:
+    """`output` is the input of the teacher's head, or without a rule its logits."""
+    output = output.flatten(0, 1)
+    if rule is None:
+        return TeacherOutput(lambda tokens, _: output[tokens].float(), weight)
+    head = teacher.get_output_embeddings()
+    parts = output, head.weight.detach(), head.bias, rule
+    return TeacherOutput(functools.partial(_logits_of, *parts), weight)
+
+
+def _logits_of(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,

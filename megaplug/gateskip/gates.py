@@ -44,6 +44,7 @@ from megaplug.gateskip.sampling import (
 from megaplug.gateskip.stand_ins import StandIns
 from megaplug.gateskip.statistics import GateStatistics
 from megaplug.models.positions import real_and_first
+from megaplug.models.shards import is_sharded
 from megaplug.models.structure import Branch, cache_in, find_blocks, find_branches, named_arguments
 from megaplug.models.technique import Scalars
 
@@ -363,8 +364,7 @@ class Gates(nn.Module):
             or torch.jit.is_tracing()
         ):
             return False
-        sharded = (isinstance(module, FSDPModule) for module in decoder.modules())
-        if distributed.world_size() > 1 and any(sharded):
+        if distributed.world_size() > 1 and is_sharded(decoder):
             return False  # a rank that passed a sharded part by would miss its collective
         inner = ("output_attentions", "output_router_logits")
         return not any(inputs.get(name) or getattr(decoder.config, name, False) for name in inner)

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from megaplug.gateskip.forward_state import ForwardState
 from megaplug.gateskip.hooks import GateInputs
+from megaplug.models.shards import gathered
 
 _TRL_ADAPTER = "ref"  # its copy of an adapter that was trained before
 
@@ -22,8 +22,7 @@ class Reference:
     """`start` is the threshold, weights, biases and stand-ins of gates that came with the model."""
 
     def __init__(self, model: nn.Module, start: list[Tensor]) -> None:
-        whole = (one.full_tensor() if isinstance(one, DTensor) else one for one in start)
-        self._model, self._start = model, [one.detach().clone() for one in whole]
+        self._model, self._start = model, [gathered(one).detach().clone() for one in start]
 
     def is_running(self) -> bool:
         if getattr(self._model, "peft_config", None):

@@ -15,7 +15,7 @@ from megaplug.base.causal_lm import CausalLM
 from megaplug.errors import ConfigError, MegaplugError, import_extra
 from megaplug.jobs.context import JobContext
 from megaplug.models import nf4
-from megaplug.models.experts.routers import find_routers
+from megaplug.models.experts.routers import modules_beside_routers
 from megaplug.models.io.meta_model import MetaModel
 from megaplug.models.rounding import DTYPES, unrounded_names
 from megaplug.models.structure import find_blocks
@@ -113,5 +113,4 @@ def _sample_of(weight: Tensor) -> Tensor:
 
 
 def _layers_to_quantize(model: CausalLM) -> set[Any]:
-    routing = {part for router in find_routers(model) for part in router.module.modules()}
-    return {one for one in find_blocks(model)[1].modules() if nf4.can_quantize(one)} - routing
+    return set(filter(nf4.can_quantize, modules_beside_routers(model)))

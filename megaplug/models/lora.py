@@ -21,11 +21,10 @@ from transformers.pytorch_utils import Conv1D
 from megaplug.base.causal_lm import CausalLM
 from megaplug.config import LoraConfig
 from megaplug.errors import ConfigError, UnsupportedModelError, import_extra
-from megaplug.models.experts.routers import find_routers
+from megaplug.models.experts.routers import modules_beside_routers
 from megaplug.models.io.location import MERGED
 from megaplug.models.io.towers import Tower, tower_of
 from megaplug.models.nf4 import Nf4Linear
-from megaplug.models.structure import find_blocks
 from megaplug.models.token_rows import FROZEN, ROWS, token_rows_of
 
 _BASE = ".base_layer."
@@ -76,8 +75,7 @@ def add_adapters(model: CausalLM, config: LoraConfig) -> None:
 
 
 def _chosen_layers(model: CausalLM, endings: list[str]) -> dict[str, nn.Module]:
-    routing = {part for router in find_routers(model) for part in router.module.modules()}
-    inside = set(find_blocks(model)[1].modules()) - routing
+    inside = modules_beside_routers(model)
     layers = {
         name: module
         for name, module in model.named_modules()

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from megaplug.models.shards import is_sharded
+
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
@@ -30,7 +32,7 @@ def reshard(model: nn.Module) -> None:
     FSDP's own `reshard` passes over a unit whose forward has not ended. Its hook for a state dict
     does not.
     """
-    if any(isinstance(module, FSDPModule) for module in model.modules()):
+    if is_sharded(model):
         model.state_dict()
 
 

@@ -12,7 +12,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from megaplug.attachment.attach import attach, has_default_warmup
 from megaplug.attachment.manifest import save_gates_too
@@ -26,6 +25,7 @@ from megaplug.gateskip.gates import Gates, gates_of
 from megaplug.models.gated.modeling_gated import GATE_WEIGHTS
 from megaplug.models.io.gate_record import CALLBACK_KEY
 from megaplug.models.lora import base_of, has_adapters
+from megaplug.models.shards import gathered, is_sharded
 
 STATE_VERSION = 1
 _OTHER_MODEL = (
@@ -183,7 +183,7 @@ class TrainerCallback(transformers.TrainerCallback):
             if has_adapters(self.handle.model) and gates.stand_ins is None:  # those are too large
                 saved["gates"] = {name: part.tolist() for name, part in _whole(gates).items()}
             elif self._fsdp_omits(gates):  # by which their file is known again
-                saved["biases"] = _gathered(gates.bias).tolist()
+                saved["biases"] = gathered(gates.bias).tolist()
         state.stateful_callbacks[CALLBACK_KEY] = saved
 
     def _resume(self, state: Any, folder: str | Path) -> None:
@@ -208,20 +208,16 @@ class TrainerCallback(transformers.TrainerCallback):
 
     def _fsdp_omits(self, gates: Gates) -> bool:
         """Of a sharded model with adapters, the Trainer saves and restores those alone."""
-        is_sharded = any(isinstance(module, FSDPModule) for module in self.handle.model.modules())
-        return is_sharded and gates.stand_ins is not None and has_adapters(self.handle.model)
+        model = self.handle.model
+        return gates.stand_ins is not None and has_adapters(model) and is_sharded(model)
 
 
 def _checkpoint_of(args: Any, state: Any) -> Path:
     return Path(args.output_dir, f"checkpoint-{state.global_step}")
 
 
-def _gathered(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
 def _whole(gates: Gates) -> dict[str, torch.Tensor]:
-    return {name: _gathered(part) for name, part in gates.state_dict().items()}
+    return {name: gathered(part) for name, part in gates.state_dict().items()}
 
 
 def _read_gates(file: Path, biases: list[float]) -> dict[str, torch.Tensor]:

@@ -56,6 +56,12 @@ def find_routers(model: CausalLM) -> list[Router]:
     ]
 
 
+def modules_beside_routers(model: CausalLM) -> set[nn.Module]:
+    """The blocks' modules that are no part of a router."""
+    routing = {part for router in find_routers(model) for part in router.module.modules()}
+    return set(find_blocks(model)[1].modules()) - routing
+
+
 def add_selection_biases(model: CausalLM, routers: list[Router]) -> None:
     """Gives each router without a bias one of zeros, so that the model computes what it did."""
     for router in routers:

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from megaplug.base import distributed
 from megaplug.base.causal_lm import CausalLM
 from megaplug.models.io.generation_config import writing_generation_config
 from megaplug.models.io.towers import Tower, tower_of
 from megaplug.models.nf4 import CODES
+from megaplug.models.shards import gathered
 
 Parts = Iterator[dict[str, Tensor]]
 
@@ -28,7 +28,7 @@ def gather_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Gathers the tensors onto the CPU of rank 0. All ranks must call it; the others get none."""
     weights = {}
     for name, tensor in state.items():
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        whole = gathered(tensor)
         if distributed.rank() == 0:
             weights[name] = whole.cpu().contiguous()
     return weights
