@@ -33,8 +33,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not samples(model.gateskip.config):
         parser.error("only gates that were trained with sampled masks skip in training")
     twin = timing.ungated_twin(model.requires_grad_(True).train())
-    for one in model, twin:
-        prepare_blocks(megaplug.attach(one), compile=text.is_cuda, recompute=False)
+    handles, gates = [megaplug.attach(one) for one in (model, twin)], model.gateskip
+    # Blocks are compiled to gather tokens only if their gates are due to freeze.
+    gates.config = dataclasses.replace(gates.config, budget_warmup_steps=0, noise_steps=1)
+    for handle in handles:
+        prepare_blocks(handle, compile=text.is_cuda, recompute=False)
     print("| Tokens | Ungated, tokens/s | Masking | Skipping | Over masking |\n" + "|---" * 5 + "|")
     for rows in options.rows:
         print(_line(model, twin, skipping.stretches(text, rows, LENGTH)), flush=True)
@@ -44,8 +47,8 @@ def _line(model: Any, twin: Any, ids: Tensor) -> str:
     gates, gradients = model.gateskip, {}
 
     def speed(skips: bool | None, _: int) -> float:
-        frozen = {"budget_warmup_steps": 0, "noise_steps": 1, "skip_in_training": skips}
-        gates.config, gates.steps_done = dataclasses.replace(gates.config, **frozen), 1
+        gates.config = dataclasses.replace(gates.config, skip_in_training=skips)
+        gates.steps_done = 1
         decoder, blocks = cast(Any, find_blocks(twin if skips is None else model))
         model.zero_grad()
         began = timing.now_s(ids.device)
