@@ -4,6 +4,7 @@ python -m benchmarks.gsm8k gsm8k_test.jsonl.gz MODEL RUN/model RUN/model.gguf
 
 The file has a chat on each line, whose reply ends in the answer. A model's answer is the last
 number that it writes. A GGUF's weights are dequantized into the model that is named before it.
+A model without a chat template is shown the first few of `--examples` instead, as plain text.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from megaplug.export.gguf.reader import GgufReader
 from megaplug.export.saved import SavedModel
 from megaplug.gateskip.gates import remove_gates
 
+SHOTS, QUESTION = 4, "Question:"
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
@@ -38,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = new_parser("benchmarks.gsm8k", __doc__)
     parser.add_argument("problems", type=Path)
     parser.add_argument("models", nargs="+", help="folders, hub ids and GGUF files")
+    parser.add_argument("--examples", type=Path, help="problems that are not scored")
     parser.add_argument("--most", type=int, help="problems")
     parser.add_argument("--new-tokens", type=int, default=320)
     parser.add_argument("--batch", type=int, default=256 if device().type == "cuda" else 16)
@@ -70,16 +73,24 @@ def _load(folder: str, name: str) -> Any:
 
 def _right_answers(model: Any, folder: str, chats: list[Any], options: argparse.Namespace) -> int:
     tokenizer, right = transformers.AutoTokenizer.from_pretrained(folder), 0
+    is_chat = bool(tokenizer.chat_template)
+    shown = read_records(options.examples, SHOTS) if options.examples else []
+    opening = "".join(
+        f"{_asked(one['messages'])} {one['messages'][-1]['content']}\n\n" for one in shown
+    )
     for start in range(0, len(chats), options.batch):
         some = chats[start : start + options.batch]
-        questions = [chat[-2]["content"] for chat in some]
-        config = GenerateConfig(questions, options.new_tokens, temperature=0, chat=True)
+        questions = [chat[-2]["content"] if is_chat else opening + _asked(chat) for chat in some]
+        config = GenerateConfig(questions, options.new_tokens, temperature=0, chat=is_chat)
         replies = texts_of(generate_tokens(model, tokenizer, config, 0), tokenizer)
         for chat, reply in zip(some, replies, strict=True):
-            right += (answer := last_number(reply)) is not None and answer == last_number(
-                chat[-1]["content"]
-            )
+            answer = last_number(reply if is_chat else reply.partition(QUESTION)[0])
+            right += answer is not None and answer == last_number(chat[-1]["content"])
     return right
+
+
+def _asked(chat: list[Any]) -> str:
+    return f"{QUESTION} {chat[-2]['content']}\nAnswer:"
 
 
 if __name__ == "__main__":

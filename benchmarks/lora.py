@@ -1,4 +1,4 @@
-"""Times LoRA on a Llama-3.1-8B shape beside TRL with peft, and prints a Markdown table.
+"""Times LoRA on a Llama-3.1-8B shape beside TRL and Unsloth, and prints a Markdown table.
 
 python -m benchmarks.lora FOLDER
 python -m benchmarks.lora FOLDER --whole 12
@@ -10,22 +10,20 @@ GPU.
 """
 
 import dataclasses
-import itertools
 import resource
+import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
+from benchmarks import lora_peers, step
 from benchmarks import shapes as sizes
-from benchmarks import step
 from benchmarks.inputs import new_parser
+from benchmarks.lora_peers import Trl
 from benchmarks.timing import Results, device, failure, isolated, now_s
-from megaplug.data.batches import shuffled_steps
-from megaplug.data.corpus import build_corpus
 from megaplug.jobs import train
 
 LLAMA_8B = sizes.DENSE | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -38,30 +36,26 @@ _GATES |= {"gateskip.budget_warmup_steps": 4, "gateskip.noise_steps": 4}
 _GATES |= {"gateskip.distill_weight": 0.5, "gateskip.calibration_rows": 4}
 
 
-@dataclasses.dataclass(frozen=True)
-class Trl:
-    base: str
-    liger: bool = False
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = new_parser("benchmarks.lora", __doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--bases", nargs="+", choices=("bf16", "nf4"), default=["nf4", "bf16"])
     parser.add_argument("--rows", type=int, default=SHAPES.rows, help="in a step")
+    parser.add_argument("--unsloth", type=Path, metavar="FOLDER", help="from pip install --target")
     parser.add_argument("--whole", type=float, metavar="GIB")
     options = parser.parse_args(arguments)
     shapes, folder = dataclasses.replace(SHAPES, rows=options.rows), options.folder
     if not (folder / "dense").exists():
         sizes.write_text(dataclasses.replace(shapes, rows=8), folder)
         isolated(sizes.write_model, shapes, "dense", folder)
+        shutil.copytree(folder / "tokenizer", folder / "dense", dirs_exist_ok=True)  # for Unsloth
     if options.whole:
         print(isolated(run_whole, shapes, folder, options.whole))
         return
     print("| | Tokens/s | Peak GiB |\n|---|---|---|")
     for base in options.bases:
         expected: list[float] = []
-        for name, contender in contenders(base).items():
+        for name, contender in contenders(base, options.unsloth).items():
             try:
                 row = isolated(run, contender, shapes, folder, expected)
                 expected = expected or row["losses"]
@@ -71,9 +65,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(f"| {name}, {base} | {cells} |", flush=True)
 
 
-def contenders(base: str) -> dict[str, Trl | step.Ours]:
-    ours = step.Ours(_LORA | {"lora.base": base})
-    return {"TRL": Trl(base), "TRL with Liger": Trl(base, liger=True), "megaplug": ours}
+def contenders(base: str, unsloth: Path | None = None) -> dict[str, Trl | step.Ours]:
+    found: dict[str, Trl | step.Ours] = {"TRL": Trl(base), "TRL with Liger": Trl(base, liger=True)}
+    if unsloth:
+        found["Unsloth"] = Trl(base, unsloth=unsloth)
+        found["Unsloth, offloading"] = Trl(base, unsloth=unsloth, offloads=True)
+    return found | {"megaplug": step.Ours(_LORA | {"lora.base": base})}
 
 
 def run(
@@ -81,9 +78,7 @@ def run(
 ) -> Results:
     if isinstance(contender, step.Ours):
         return step.run(contender, "dense", shapes, folder, expected)
-    meter = step.Meter(shapes.warm_up_steps, shapes.timed_steps, expected)
-    _trl_trainer(contender, shapes, folder, meter).train()
-    return meter.metrics
+    return lora_peers.run(contender, shapes, folder, expected)
 
 
 def run_whole(shapes: sizes.Shapes, folder: Path, gib: float) -> str:
@@ -102,53 +97,6 @@ def run_whole(shapes: sizes.Shapes, folder: Path, gib: float) -> str:
     host = "{:.1f} GiB resident, and {:.1f} in llama.cpp's process".format(*peaks)
     held = f"{torch.cuda.max_memory_reserved() / 2**30:.1f} GiB of the GPU, " if on_gpu else ""
     return f"{path / 'model.gguf'} took {now_s() - began:.0f} s, {held}{host}."
-
-
-def _trl_trainer(peer: Trl, shapes: sizes.Shapes, folder: Path, meter: step.Meter) -> Any:
-    import datasets
-    import peft
-    import trl
-
-    job = step.job_of(step.Ours(_LORA), "dense", shapes, folder, meter.steps)
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder / "tokenizer")
-    steps = shuffled_steps(build_corpus(job.data, tokenizer).train, shapes.rows, 0)
-    rows = [row.tolist() for row in itertools.chain(*itertools.islice(steps, meter.steps))]
-    loading: dict[str, Any] = {"dtype": torch.bfloat16, "device_map": device()}
-    if peer.base == "nf4":
-        loading["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
-        )
-    settings: dict[str, Any] = {"max_steps": meter.steps, "max_length": shapes.seq_len}
-    settings |= {"per_device_train_batch_size": shapes.rows, "learning_rate": job.optim.lr}
-    settings |= {"lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
-    settings |= {"logging_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
-    settings |= {"use_liger_kernel": peer.liger, "use_cpu": device().type == "cpu", "bf16": True}
-
-    class Metered(trl.SFTTrainer):
-        def training_step(self, model: Any, inputs: Any, *more: Any) -> Any:
-            self.latest = (
-                super().training_step(model, inputs, *more),
-                inputs["input_ids"][:, 1:].numel(),
-            )
-            return self.latest[0]
-
-    class Noting(transformers.TrainerCallback):
-        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            if state.global_step in (meter.warm_up, meter.steps):
-                now_s()
-            meter.note(*trainer.latest)
-
-    trainer = Metered(
-        transformers.AutoModelForCausalLM.from_pretrained(folder / "dense", **loading),
-        trl.SFTConfig(tempfile.mkdtemp(prefix="trl-", dir=folder), **settings),
-        train_dataset=datasets.Dataset.from_dict({"input_ids": rows}),
-        processing_class=tokenizer,
-        peft_config=peft.LoraConfig(
-            r=job.lora.rank, lora_alpha=job.lora.alpha, target_modules="all-linear"
-        ),
-        callbacks=[Noting()],
-    )
-    return trainer
 
 
 if __name__ == "__main__":

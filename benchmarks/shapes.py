@@ -1,5 +1,6 @@
 """The sizes that are measured, and the random models and the text that all contenders share."""
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks.timing import device
-from megaplug.config import DataConfig
+from megaplug.config import DataConfig, JobConfig
 from megaplug.data.corpus import training_texts
 from megaplug.data.tokenizer import fit_tokenizer
 
@@ -67,9 +68,9 @@ class Shapes:
         return self.models["dense"]["vocab_size"], self.models["dense"]["hidden_size"]
 
 
-def write_text(shapes: Shapes, folder: Path) -> None:
-    """A tokenizer, and one document of real text that fills 20 batches without padding."""
-    documents, tokens = training_texts(DataConfig()), 20 * shapes.rows * (shapes.seq_len - 1)
+def write_text(shapes: Shapes, folder: Path, batches: int = 20) -> None:
+    """A tokenizer, and one document of real text that fills the batches without padding."""
+    documents, tokens = training_texts(DataConfig()), batches * shapes.rows * (shapes.seq_len - 1)
     text = "\n".join(documents)[: 8 * tokens]
     vocab = min(model["vocab_size"] for model in shapes.models.values())
     tokenizer = fit_tokenizer(text.splitlines(), vocab)
@@ -90,3 +91,14 @@ def build_model(keys: dict[str, Any], seq_len: int) -> Any:
 def write_model(shapes: Shapes, name: str, folder: Path) -> None:
     transformers.logging.disable_progress_bar()
     build_model(shapes.models[name], shapes.seq_len).save_pretrained(folder / name)
+
+
+def job_from(keys: dict[str, Any]) -> JobConfig:
+    """A job that only trains, but for these config keys, which have dots."""
+    plain = {"model.enable_chunk_loss": True, "parallel.nproc": 1, "wandb.mode": "offline"}
+    plain |= {f"{stage}.enabled": False for stage in ("gateskip", "checkpoint", "eval", "export")}
+    nested: dict[str, Any] = {}
+    for key, value in (plain | keys).items():
+        *blocks, name = key.split(".")
+        functools.reduce(lambda at, block: at.setdefault(block, {}), blocks, nested)[name] = value
+    return JobConfig.from_mapping(nested)

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from benchmarks import loss as losses
 from benchmarks import titan
-from benchmarks.shapes import Shapes, write_model
+from benchmarks.shapes import Shapes, job_from, write_model
 from benchmarks.timing import Results, WrongResultError, device, failure, isolated, now_s
 from megaplug.config import JobConfig
 from megaplug.data.batches import micro_batches, shuffled_steps
@@ -147,7 +147,6 @@ def job_of(contender: Ours, model: str, shapes: Shapes, folder: Path, steps: int
         "model.model_name_or_path": str(folder / model),
         "model.tokenizer_name_or_path": str(folder / "tokenizer"),
         "model.attn_implementation": "sdpa",
-        "model.enable_chunk_loss": True,
         "data.train": str(folder / "text.txt"),
         "data.held_out_share": 0.0,
         "data.seq_len": shapes.seq_len,
@@ -158,18 +157,8 @@ def job_of(contender: Ours, model: str, shapes: Shapes, folder: Path, steps: int
         "train.compile": device().type == "cuda",
         "optim.lr": 1e-5,  # at a higher one the first losses swing, and rounding parts them
         "optim.schedule": "constant",
-        "parallel.nproc": 1,
-        "gateskip.enabled": False,
-        "checkpoint.enabled": False,
-        "eval.enabled": False,
-        "export.enabled": False,
-        "wandb.mode": "offline",
     }
-    nested: dict[str, Any] = {}
-    for key, value in (keys | contender.keys).items():
-        *blocks, name = key.split(".")
-        functools.reduce(lambda at, block: at.setdefault(block, {}), blocks, nested)[name] = value
-    return JobConfig.from_mapping(nested)
+    return job_from(keys | contender.keys)
 
 
 def run_trainer(job: JobConfig, folder: Path, on_step: Callable[[Any], None]) -> None:
@@ -183,6 +172,7 @@ def run_trainer(job: JobConfig, folder: Path, on_step: Callable[[Any], None]) ->
     with (
         mock.patch.object(Reporter, "step", watched),
         mock.patch("megaplug.attachment.model_folder.save_with"),
+        mock.patch("megaplug.jobs.divergence.detect", return_value={}),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         train.run(job, Path(tempfile.mkdtemp(prefix="run-", dir=folder)))

@@ -144,15 +144,17 @@ def _save_on_its_base(model: Any, folder: str | os.PathLike[str], tokenizer: Any
 
 
 def save_derived(
-    model: CausalLM, folder: Path, tokenizer: Any, source: ModelArguments, save_dtype: str
+    model: CausalLM, folder: Path, tokenizer: Any, source: ModelArguments, save_dtype: str | None
 ) -> None:
     """Saves a model that was made from the one in `source`, and so has seen the same text.
 
-    The model itself is rounded too, so that it scores as the folder would.
+    The model itself is rounded too, so that it scores as the folder would. Without a `save_dtype`,
+    each tensor keeps its own.
     """
-    path = str(source.model_name_or_path)
-    dtype = DTYPES.get(save_dtype) or load_config(source).dtype or torch.float32
-    round_weights(model, dtype)
+    path, dtype = str(source.model_name_or_path), None
+    if save_dtype is not None:
+        dtype = DTYPES.get(save_dtype) or load_config(source).dtype or torch.float32
+        round_weights(model, dtype)
     lineage = Lineage.after(path, source.model_id)
     save_with(model, folder, tokenizer, training_data_of(path), lineage, dtype)
 

@@ -19,6 +19,7 @@ from megaplug.config.job import (
     WandbConfig,
 )
 from megaplug.config.model import ChunkLossPlanConfig, LossArguments, ModelArguments
+from megaplug.config.native_sparse import NativeSparseConfig
 from megaplug.config.throttle import ThrottleConfig
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "LoraConfig",
     "LossArguments",
     "ModelArguments",
+    "NativeSparseConfig",
     "OptimConfig",
     "ParallelConfig",
     "ThrottleConfig",

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from megaplug.config.checking import Section, option
 from megaplug.config.model_name import model_name
+from megaplug.config.native_sparse import NativeSparseConfig
+from megaplug.errors import ConfigError
 
 LOSS_TYPES = ("raw", "default", "token_loss", "per_token_loss", "per_sample_loss")
 ATTENTION_KERNELS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "native-sparse")
@@ -57,7 +59,8 @@ class ModelArguments(Section):
     """Lets the model's own Python code run. You are never prompted for this."""
     attn_implementation: str = option("flash_attention_2", choices=ATTENTION_KERNELS)
     """The attention kernel. A flash kernel that cannot run falls back to `sdpa`, and that to
-    `eager`. `native-sparse` needs a kernel registered with transformers under that name."""
+    `eager`. `native-sparse` is for [long rows](long-context.md)."""
+    native_sparse: NativeSparseConfig = field(default_factory=NativeSparseConfig)
     freeze: list[str] = field(default_factory=list)
     """The modules to freeze, as patterns over whole module names: `*` is any text, `?` one
     character, `{*}` an integer, and `{2-5}` an inclusive range. `embedding` is the input embedding
@@ -80,6 +83,10 @@ class ModelArguments(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if (given := self.native_sparse.given()) and self.attn_implementation != "native-sparse":
+            raise ConfigError(
+                f"native_sparse.{next(iter(given))} needs model.attn_implementation=native-sparse."
+            )
         if self.model_name_or_path:
             self.model_name_or_path = os.path.expanduser(self.model_name_or_path)
             self.model_id = self.model_id or model_name(self.model_name_or_path) or UNNAMED

@@ -12,6 +12,7 @@ from megaplug.attachment.handle import Handle
 from megaplug.base import distributed
 from megaplug.data.batches import Batch
 from megaplug.losses.normalisation import targets_of
+from megaplug.models.fast import backends
 from megaplug.models.modes import evaluating
 from megaplug.moe.balance import LoadBalancing
 from megaplug.moe.loads import Loads
@@ -47,6 +48,7 @@ def score_sources(handle: Handle, sources: Mapping[str, Sequence[Batch]]) -> Sco
     sums = []
     with (
         evaluating(model),
+        backends.right_padded(model),
         gates.measuring() if gates else nullcontext() as stats,
         counter.measuring() if counter else nullcontext(no_loads) as loads,
     ):

@@ -39,7 +39,7 @@ def scale_channels(model: CausalLM, importance: Importance) -> None:
         factors = _factors_for(importance[matrices[0]])
         for reader in readers:
             _multiply(reader.weight, factors)
-        for kind, weight in source.named_parameters():
+        for kind, weight in source.named_parameters(recurse=False):
             by_row = (1 / factors).view(-1, *[1] * (weight.ndim - 1))
             _multiply(weight, by_row, offset_of(source, kind))
 
@@ -48,7 +48,7 @@ def _pairs(model: CausalLM) -> Iterator[tuple[nn.Module, list[Any]]]:
     """Modules whose output goes to some linear layers, channel by channel, and nowhere else."""
     for branch in find_branches(model):
         body = dict(branch.body.named_children())
-        matrices = {name for name, weight in branch.body.named_parameters() if weight.ndim > 1}
+        matrices = {name for name, weight in branch.body.state_dict().items() if weight.ndim > 1}
         for readers, last in _READERS.items():
             if matrices == {f"{name}.weight" for name in (*readers, last)}:
                 yield branch.norm, [body[name] for name in readers]

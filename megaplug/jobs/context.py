@@ -29,8 +29,10 @@ from megaplug.data.tokenizer import fit_tokenizer, pattern_for
 from megaplug.errors import ConfigError, DataError
 from megaplug.evaluation.generation import encode_prompts
 from megaplug.launch.launcher import local_device
+from megaplug.models.fast import native_sparse
 from megaplug.models.fast.attention import usable_attention
 from megaplug.models.io import loading
+from megaplug.models.io.context_length import CONTEXT, ROPE, advice_for
 from megaplug.models.placing import place
 from megaplug.reporting.run_folder import RunFolder
 
@@ -47,6 +49,7 @@ class JobContext:
     dtype: torch.dtype
     attention: str
     micro_batch_size: int
+    is_sparse: bool = False  # whether it has our native-sparse, beside a dense `attention`
     # Only a training job has these.
     distill: DistillConfig = field(default_factory=lambda: DistillConfig(weight=0))
     special_tokens: Sequence[int] = ()  # those that the training text has
@@ -81,10 +84,10 @@ class JobContext:
         """The same for inference on a device, which it need not fit on."""
         return place(self.load_model(self.dtype), device)
 
-    def save_derived(self, model: CausalLM, folder: Path) -> None:
+    def save_derived(self, model: CausalLM, folder: Path, casts: bool = True) -> None:
         """Saves a model that was made from the job's, and so has seen the same text."""
-        job = self.job
-        model_folder.save_derived(model, folder, self.tokenizer, job.model, job.train.save_dtype)
+        save_dtype = self.job.train.save_dtype if casts else None
+        model_folder.save_derived(model, folder, self.tokenizer, self.job.model, save_dtype)
 
     def with_job(self, **blocks: Any) -> "JobContext":
         return dataclasses.replace(self, job=dataclasses.replace(self.job, **blocks))
@@ -110,7 +113,9 @@ def make_context(
     attention = usable_attention(job.model.attn_implementation, meta_model, device, dtype)
     per_rank = -(-job.train.batch_size // world_size)
     micro_batch_size = min(job.train.micro_batch_size or per_rank, per_rank)
-    return JobContext(job, folder, tokenizer, dtype, attention, micro_batch_size), meta_model
+    is_sparse = native_sparse.is_ours(job.model.attn_implementation)
+    context = JobContext(job, folder, tokenizer, dtype, attention, micro_batch_size, is_sparse)
+    return context, meta_model
 
 
 def load_model(
@@ -133,6 +138,20 @@ def check_seq_len(seq_len: int, meta_model: CausalLM, whose: str = "model") -> N
     if (limit := max_positions(meta_model)) is not None and seq_len > limit:
         raise ConfigError(
             f"data.seq_len cannot be {seq_len}. Allowed: at most the {whose}'s context, {limit}."
+            + advice_for(seq_len, limit, meta_model.config) * (whose == "model")
+        )
+
+
+def check_extension(seq_len: int, arguments: ModelArguments) -> None:
+    """A larger number in the config does not teach a trained model's RoPE any new positions."""
+    changes_rope = any("rope" in key for key in arguments.extra)
+    if CONTEXT not in arguments.extra or changes_rope or arguments.from_scratch:
+        return
+    saved = loading.load_config(dataclasses.replace(arguments, extra={}))
+    if getattr(saved, ROPE, None) and seq_len > (limit := getattr(saved, CONTEXT)):
+        raise ConfigError(
+            f"data.seq_len cannot be {seq_len}: model.{CONTEXT} alone does not extend the model's "
+            f"context of {limit}.{advice_for(seq_len, limit, saved)}"
         )
 
 

@@ -9,6 +9,7 @@ from megaplug.data.sequences import Scored, TokenSequence, count_targets
 from megaplug.evaluation.budget_curve import budget_curve
 from megaplug.evaluation.perplexity import Score, score, score_sources
 from megaplug.jobs.context import JobContext
+from megaplug.models.fast import backends, native_sparse
 from megaplug.moe.loads import load_metrics
 from megaplug.reporting.reporter import Reporter
 
@@ -56,6 +57,11 @@ def evaluate(context: JobContext, handle: Handle, sequences: Scored, reporter: R
     log.info("Scoring the saved model.")
     result = score_held_out(context, handle, sequences)
     metrics = {**result.named("eval/perplexity"), "eval/tokens": result.tokens}
+    if context.is_sparse:
+        with backends.using(handle.model, native_sparse.PADDED):
+            metrics["eval/perplexity_sparse"] = score_held_out(
+                context, handle, sequences
+            ).perplexity
     if general := score_general_text(context, handle, sequences):
         metrics["eval/general_perplexity"] = general.perplexity
         metrics["eval/general_tokens"] = general.tokens

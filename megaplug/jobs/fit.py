@@ -17,7 +17,7 @@ from megaplug.jobs.evaluate import score_held_out, scores_before_training
 from megaplug.jobs.prepare import PreparedJob
 from megaplug.jobs.stored_config import config_to_store, environment_digests
 from megaplug.launch import signals
-from megaplug.models.fast import backends
+from megaplug.models.fast import backends, native_sparse
 from megaplug.models.flops import training_flops
 from megaplug.reporting.reporter import Reporter
 from megaplug.training.acceleration import should_capture, training_kernels
@@ -53,7 +53,10 @@ def fit(
         reporter.step(metrics)
         context.stopwatch.lap("first_step" if metrics["step"] == resume.step + 1 else "training")
 
-    with training_kernels(handle, job.data.packing), signals.defer_signals() as signal:
+    with (
+        training_kernels(handle, job.data.packing, context.is_sparse),
+        signals.defer_signals() as signal,
+    ):
         describe = functools.partial(_describe_checkpoint, prepared, summary, reporter)
         checkpointer = Checkpointer(
             context.folder.checkpoints,
@@ -101,7 +104,13 @@ def _callbacks(prepared: PreparedJob, handle: Handle) -> list[Callback]:
     job, folder, model = prepared.context.job, prepared.context.folder, handle.model
     steps, first_step, rank = job.train.length, prepared.resume.step, distributed.rank()
     lengths = prepared.data.train.lengths
-    flops = training_flops(model, float((lengths * lengths).sum() / lengths.sum()))
+    pairs, attention = lengths.astype(float) ** 2, model.config._attn_implementation
+    if prepared.context.is_sparse:
+        unseen = (lengths.astype(float) - native_sparse.pattern_of(model.config).dense_length).clip(
+            0
+        )
+        pairs, attention = pairs - unseen**2, native_sparse.PADDED
+    flops = training_flops(model, float(pairs.sum() / lengths.sum()))
     callbacks: list[Callback] = [Speed(flops, model.device), FrozenHeap()]
     if (traced := job.train.profile_steps) and rank == 0 and first_step < steps:
         callbacks.append(Profiler(folder.trace, traced, steps, model.device, first_step))
@@ -109,7 +118,7 @@ def _callbacks(prepared: PreparedJob, handle: Handle) -> list[Callback]:
         readings = folder.power_trace(rank, bool(job.throttle.simulate))
         callbacks.append(PowerMonitor(job.throttle, model.device, readings))
     if job.eval.every and prepared.data.eval:
-        validate = functools.partial(_validate, prepared, handle, model.config._attn_implementation)
+        validate = functools.partial(_validate, prepared, handle, attention)
         callbacks.append(Validation(validate, job.eval.every, steps))
     return callbacks + build_callbacks(job.callbacks)
 

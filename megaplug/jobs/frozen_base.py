@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from megaplug.base.causal_lm import CausalLM
 from megaplug.errors import ConfigError, MegaplugError, import_extra
 from megaplug.jobs.context import JobContext
+from megaplug.kernels.nf4 import BLOCK
 from megaplug.models import nf4
 from megaplug.models.experts.routers import modules_beside_routers
 from megaplug.models.io.meta_model import MetaModel
@@ -52,7 +53,7 @@ def check_base(context: JobContext, model: CausalLM) -> None:
     if 2 * quantized < sum(weight.numel() for weight in blocks if not weight.requires_grad):
         raise ConfigError(
             "lora.base cannot be 'nf4': most of this model's weights are not in linear layers "
-            f"whose inputs are a multiple of {nf4.BLOCK}. Experts and GPT-2's layers are of other "
+            f"whose inputs are a multiple of {BLOCK}. Experts and GPT-2's layers are of other "
             "kinds. Allowed: auto, fp32 or bf16."
         )
 
@@ -67,7 +68,6 @@ def holding(
     """Also narrows each unit's frozen weights. `names` are the layers' own, without adapters."""
     model, dtype = source.model, held_dtype(context)
     layers = _layers_to_quantize(model) if context.job.lora.base == "nf4" else set()
-    prefixes, exact = {m: name for name, m in model.named_modules()}, unrounded_names(model)
     originals = _Originals(source, DTYPES.get(context.job.train.save_dtype, context.dtype))
 
     def hold(unit: nn.Module) -> None:
@@ -77,11 +77,25 @@ def holding(
             read = originals.reader(f"{names[layer]}.weight", layer.weight.detach())
             nf4.quantize(layer, read, device, dtype)
             layers.remove(layer)
+        for module in unit.modules():
+            if getattr(module, "base_layer", None) in own:
+                nf4.fuse_adapter(module)
+
+    return narrowing(model, hold, dtype)
+
+
+def narrowing(model: CausalLM, materialize: Materialize, dtype: torch.dtype) -> Materialize:
+    """Also casts each unit's frozen weights to `dtype`."""
+    prefixes = {module: name for name, module in model.named_modules()}
+
+    def narrow(unit: nn.Module) -> None:
+        materialize(unit)
+        exact = unrounded_names(model)
         for name, weight in unit.named_parameters(prefixes[unit]):
             if not (weight.requires_grad or name in exact or isinstance(weight, DTensor)):
                 weight.data = weight.data.to(dtype)
 
-    return hold
+    return narrow
 
 
 class _Originals:

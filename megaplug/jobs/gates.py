@@ -15,6 +15,7 @@ from megaplug.gateskip.budgets import lowest_budget
 from megaplug.gateskip.calibration import calibrate
 from megaplug.gateskip.gates import require_kind
 from megaplug.gateskip.technique import BUDGET, GateSkip
+from megaplug.models.fast import backends
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,8 @@ def start_schedule(
         handle.prime(sample_batch(data, config.priming_tokens, handle.model.device, PRIMING_LENGTH))
     if data is not None and technique.gates.budget < 1:
         batches = _calibration_batches(handle, config, data, micro_batch_size)
-        calibrate(handle.model, technique.gates, batches, others=False)
+        with backends.right_padded(handle.model):
+            calibrate(handle.model, technique.gates, batches, others=False)
 
 
 def calibrate_for_saving(
@@ -79,7 +81,8 @@ def calibrate_for_saving(
 ) -> Metrics:
     if handle.gates is None:
         return {}
-    kept = handle.calibrate(_calibration_batches(handle, config, data, micro_batch_size))
+    with backends.right_padded(handle.model):
+        kept = handle.calibrate(_calibration_batches(handle, config, data, micro_batch_size))
     return {"gateskip/calibration_kept": kept, BUDGET: handle.gates.budget}
 
 

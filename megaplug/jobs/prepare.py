@@ -22,6 +22,7 @@ from megaplug.jobs import gates
 from megaplug.jobs.build import prepare_model
 from megaplug.jobs.context import (
     JobContext,
+    check_extension,
     check_prompts,
     check_seq_len,
     check_token_ids,
@@ -34,6 +35,8 @@ from megaplug.jobs.teacher import check_recovery_teacher, check_teacher, resolve
 from megaplug.jobs.training_data import TrainingData, pools_of
 from megaplug.kernels.support import is_supported
 from megaplug.launch.launcher import count_ranks, local_device
+from megaplug.models.fast.attention import check_sparse
+from megaplug.models.fast.native_sparse import pattern_of
 from megaplug.models.io.meta_model import MetaModel
 from megaplug.models.io.weight_files import fingerprint
 from megaplug.models.structure import find_blocks
@@ -85,6 +88,8 @@ def prepare_training(
     distill = resolve_distillation(job.distill, job.gateskip, job.model.from_scratch)
     context, meta_model = make_context(job, folder, world_size)
     context = dataclasses.replace(context, distill=distill, stopwatch=stopwatch or Stopwatch())
+    if resume.checkpoint is None and not resume.trained:
+        check_extension(job.data.seq_len, job.model)
     _dry_run(context, meta_model)
     if reason := export_unsupported_reason(context, meta_model) if job.export.enabled else None:
         log.warning("This run will write model/ but no GGUF: %s.", reason)
@@ -140,6 +145,8 @@ def _dry_run(context: JobContext, meta_model: CausalLM) -> None:
         check_recovery_teacher(job.export, context.distill)
     gates.check_saved_gates(job.gateskip, job.model)
     find_blocks(meta_model)
+    if context.is_sparse:
+        check_sparse(meta_model, training=True)
     if job.data.packing:
         check_packing(meta_model, context.attention, job.model.loss_cfg)
     check_precision(job.train.precision, local_device())
@@ -174,6 +181,12 @@ def _announce(context: JobContext, data: TrainingData, ranks: int, meta_model: C
     if job.lora.enabled:
         trained, total = meta_model.num_parameters(only_trainable=True), meta_model.num_parameters()
         log.info("With LoRA, %s of %s weights are trained.", f"{trained:,}", f"{total:,}")
+    if context.is_sparse:
+        seen, lengths = pattern_of(meta_model.config).dense_length, data.train.lengths
+        log.info(
+            "With native-sparse attention a token sees up to %s keys. %.0f%% of them have more.",
+            *(f"{seen:,}", 100 * (lengths - seen).clip(min=0).sum() / lengths.sum()),
+        )
     if job.model.from_scratch:
         log.info("The model is new: %s random weights.", f"{meta_model.num_parameters():,}")
     if context.distill.teacher:

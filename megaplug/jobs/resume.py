@@ -26,6 +26,7 @@ _HOW_IT_RUNS = (
     "gateskip.skip_in_training",
     *("model.chunkloss_plan.*", "report.*", "sweep.*", "callbacks.*", "data.*_field", "data.chat"),
 )
+_KERNEL = "model.attn_implementation"  # all but native-sparse compute the same
 _AFTER_TRAINING = ("eval.*", "generate.*", "export.*", "gateskip.settle_steps")
 _OUTSIDE_STEPS = ("gateskip.priming_tokens", "gateskip.calibration_rows")
 _SAVING = ("train.save_dtype",)  # free until model/ is there
@@ -213,4 +214,5 @@ def _differences(saved: Mapping[str, Any], job: JobConfig, free: tuple[str, ...]
         f"{key} (was {before!r}, is {now!r})"
         for key, (before, now) in changed.items()
         if not any(fnmatchcase(key, one) for one in free)
+        or (key == _KERNEL and "native-sparse" in (before, now) and not _may_change(job, key))
     )

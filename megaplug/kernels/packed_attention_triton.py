@@ -186,8 +186,10 @@ def launch_backward(
     starts: Tensor,
     ends: Tensor,
     scale: float,
+    means: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (tokens, heads, size), means = query.shape, torch.empty_like(sums)
+    """`means` is filled in, for a caller that has more keys for these queries."""
+    (tokens, heads, size), means = query.shape, torch.empty_like(sums) if means is None else means
     for_query, for_key, for_value = (part.new_empty(part.shape) for part in (query, key, value))
     tiles, stages = triton.cdiv(tokens, TILE.value), STAGES[size]["backward"]
     inputs = [*map(_tiles_of, (query, key, value, gradient))]

@@ -6,6 +6,7 @@ which FSDP then has no reason to cast.
 """
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from torch import Tensor, nn
 
 from megaplug.errors import import_extra
 from megaplug.kernels import operators
+from megaplug.kernels.nf4 import BLOCK, Adapter, unpack
 
-BLOCK = 64  # weights that share a scale
 CODES, SCALES = "nf4_codes", "nf4_scales"
 
 
@@ -26,10 +27,11 @@ class Nf4Linear(nn.Linear):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """Made anew each time. Under FSDP it can be read only during the layer's block."""
-        return _dequantized(self.nf4_codes, self.nf4_scales)
+        return _unpacked(self.nf4_codes, self.nf4_scales)
 
-    def forward(self, input: Tensor) -> Tensor:
-        output: Tensor = _Product.apply(input, self.nf4_codes, self.nf4_scales)
+    def forward(self, input: Tensor, adapter: Adapter | None = None) -> Tensor:
+        weight = self.nf4_codes, self.nf4_scales, *(adapter or (None, None, 0.0))
+        output: Tensor = _Product.apply(input, *weight)
         return output if self.bias is None else output + self.bias
 
 
@@ -52,13 +54,27 @@ def quantize(
         layer.register_parameter(name, nn.Parameter(stored, requires_grad=False))
 
 
+def fuse_adapter(layer: Any) -> None:
+    """Has one of peft's LoRA layers hand its adapter to the `Nf4Linear` within it.
+
+    Dropout gives the adapter an input of its own, so a layer with that stays as it is.
+    """
+    if isinstance(layer.lora_dropout["default"], nn.Identity):
+        layer.forward = MethodType(_adapted, layer)
+
+
+def _adapted(layer: Any, x: Tensor) -> Any:
+    down, up = (factor["default"].weight.to(x.dtype) for factor in (layer.lora_A, layer.lora_B))
+    return layer.base_layer(x, (down, up, layer.scaling["default"]))
+
+
 def with_originals(model: nn.Module, part: dict[str, Tensor]) -> dict[str, Tensor]:
     """A part of the state dict, with each layer's original weight in place of its codes."""
     for name in [name.removesuffix(CODES) for name in part if name.endswith(CODES)]:
         rounded = part.pop(name + CODES), part.pop(name + SCALES)
         layer: Any = model.get_submodule(name.rstrip("."))
         original = layer.read_original()
-        part[f"{name}weight"] = _dequantized(*rounded) if original is None else original
+        part[f"{name}weight"] = _unpacked(*rounded) if original is None else original
     return part
 
 
@@ -66,35 +82,47 @@ class _Product(torch.autograd.Function):
     """Each pass unpacks the weight inside an operator, where no compiler can keep it for later."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-        ctx.save_for_backward(codes, scales)
-        output: Tensor = torch.ops.megaplug.nf4_product(x, codes, scales, True)
+    def forward(
+        ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, down: Any, up: Any, scaling: float
+    ) -> Tensor:
+        ctx.save_for_backward(None if down is None else x, codes, scales, down, up)
+        ctx.scaling = scaling
+        output: Tensor = torch.ops.megaplug.nf4_product(x, codes, scales, down, up, scaling, True)
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return torch.ops.megaplug.nf4_product(gradient, *ctx.saved_tensors, False), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, codes, scales, down, up = ctx.saved_tensors
+        for_x = for_down = for_up = None
+        if ctx.needs_input_grad[0]:
+            weight = codes, scales, down, up, ctx.scaling
+            for_x = torch.ops.megaplug.nf4_product(gradient, *weight, False)
+        if down is not None:
+            x, gradient = x.flatten(0, -2), gradient.flatten(0, -2)
+            for_down = (gradient @ up * ctx.scaling).T @ x
+            for_up = gradient.T @ (x @ down.T * ctx.scaling)
+        return for_x, None, None, for_down, for_up, None
 
 
-def _shape_of(codes: Tensor) -> tuple[int, int]:
-    return codes.shape[0], 2 * codes.shape[1] * codes.element_size()
+def _unpacked(codes: Tensor, scales: Tensor, adapter: Adapter | None = None) -> Tensor:
+    return unpack(codes.view(torch.uint8), scales.view(torch.float32), adapter, codes.dtype)
 
 
-def _dequantized(codes: Tensor, scales: Tensor) -> Tensor:
-    packed = codes.view(torch.uint8).view(-1, 1), scales.view(torch.float32).flatten()
-    weight: Tensor = torch.ops.bitsandbytes.dequantize_4bit(
-        *packed, BLOCK, "nf4", _shape_of(codes), codes.dtype
-    )
-    return weight.view(_shape_of(codes))
-
-
-def _product(x: Tensor, codes: Tensor, scales: Tensor, transposed: bool) -> Tensor:
-    weight = _dequantized(codes, scales).to(x.dtype)
+def _product(
+    x: Tensor, codes: Tensor, scales: Tensor, down: Any, up: Any, scaling: float, transposed: bool
+) -> Tensor:
+    weight = _unpacked(codes, scales, None if down is None else (down, up, scaling)).to(x.dtype)
     return (x @ (weight.T if transposed else weight)).contiguous()
 
 
+def _empty_product(x: Tensor, codes: Tensor, *others: Any) -> Tensor:
+    rows, width = codes.shape[0], 2 * codes.shape[1] * codes.element_size()
+    return x.new_empty(*x.shape[:-1], rows if others[-1] else width)
+
+
 operators.define(
-    "nf4_product(Tensor x, Tensor codes, Tensor scales, bool transposed) -> Tensor",
+    "nf4_product(Tensor x, Tensor codes, Tensor scales, Tensor? down, Tensor? up, float scaling, "
+    "bool transposed) -> Tensor",
     _product,
-    lambda x, codes, _, transposed: x.new_empty(*x.shape[:-1], _shape_of(codes)[not transposed]),
+    _empty_product,
 )

@@ -1,4 +1,4 @@
-"""Registers K2-Horizon and gated folders with transformers once that is imported, no sooner.
+"""Registers K2-Horizon, native-sparse and gated folders with transformers, once that is imported.
 
 Registering brings torch, which takes seconds to import. `--help` must not wait for it.
 """
@@ -10,7 +10,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_REGISTERING = ("megaplug.models.k2_horizon", "megaplug.attachment.auto_model")
+_REGISTERING = (
+    "megaplug.models.k2_horizon",
+    "megaplug.models.fast.native_sparse",
+    "megaplug.attachment.auto_model",
+)
 
 
 def _register() -> None:

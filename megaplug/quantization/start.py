@@ -86,5 +86,5 @@ def runs_within(room: float, names: Sequence[str], sizes: Mapping[str, int]) -> 
 def _whole_matrix(layer: nn.Module, device: torch.device) -> Tensor:
     """As (outputs, inputs). An offloaded shard is on the CPU, where NCCL cannot gather it."""
     weight: Any = layer.weight
-    whole: Tensor = weight.detach().to(device).full_tensor()
+    whole: Tensor = weight.detach().to(device).full_tensor().float()
     return whole.T if isinstance(layer, Conv1D) else whole

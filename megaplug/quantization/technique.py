@@ -23,11 +23,12 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from megaplug.base.causal_lm import CausalLM
 from megaplug.config import OptimConfig
 from megaplug.models.technique import Technique, TrainingOnly
-from megaplug.quantization.curvature import Batches
+from megaplug.quantization.curvature import Batches, measurable_layers
 from megaplug.quantization.grids import Grid, Scales
 from megaplug.quantization.packing import pack
 from megaplug.quantization.search import search_scales
 from megaplug.quantization.start import rounded_matrices
+from megaplug.quantization.stretched import StretchedLinear, Tap
 
 STRETCH_LR = 1e-3
 # A weight that changes its level by chance spoils what error feedback has arranged around it. So it
@@ -67,7 +68,19 @@ class Rounding(Technique):
         walk = math.sqrt(max(steps, 1) / 3)  # of random unit steps, under a rate that falls to 0
         self._position_lr = drift / walk  # in gaps
         self._tensors: dict[str, _RoundedTensor] = {}
+        self._tapped: dict[str, Any] = {}  # layers, by the name of their weight
         self.needs_master_weights = bool(targets)
+
+    def spare_weights(self, model: CausalLM) -> None:
+        """Freezes the linear layers that keep their levels. Their stretches are still trained.
+
+        The model may be on the meta device, and is not yet sharded.
+        """
+        for name, layer in measurable_layers(model).items() if not self._moves_weights else ():
+            weight = model.get_parameter(name)
+            if name in self.targets and type(layer) is nn.Linear and weight.requires_grad:
+                layer.tap = Tap(weight.requires_grad_(False), self.targets[name].grid)
+                self._tapped[name] = layer
 
     @torch.no_grad()
     def start(self, model: CausalLM, batches: Batches = ()) -> None:
@@ -75,7 +88,8 @@ class Rounding(Technique):
 
         def add(name: str, start: tuple[Scales, Tensor] | None) -> None:
             weight, target = model.get_parameter(name), self.targets[name]
-            tensors[name] = _RoundedTensor(weight, target, self._moves_weights, start)
+            tap = self._tapped[name].tap if name in self._tapped else None
+            tensors[name] = _RoundedTensor(weight, target, self._moves_weights, start, tap)
 
         tensors: dict[str, _RoundedTensor] = {}
         grids = {name: target.grid for name, target in self.targets.items()}
@@ -86,6 +100,8 @@ class Rounding(Technique):
                 add(name, None)
         self._tensors = {name: tensors[name] for name in self.targets}  # as checkpoints number them
         model.rounding = _State(self._tensors.values())
+        for layer in self._tapped.values():  # only now, since the curvature needs no such gradient
+            layer.__class__ = StretchedLinear
 
     def parameter_groups(self, optim: OptimConfig) -> list[dict[str, Any]]:
         trained = self._trained()
@@ -125,14 +141,20 @@ class _RoundedTensor(nn.Module):
     """One parameter's state. Its tensors have the file's rows, and are sharded by them."""
 
     def __init__(
-        self, weight: nn.Parameter, target: Target, moves: bool, start: tuple[Scales, Tensor] | None
+        self,
+        weight: nn.Parameter,
+        target: Target,
+        moves: bool,
+        start: tuple[Scales, Tensor] | None,
+        tap: Tap | None,
     ) -> None:
         """`start` has the whole tensor's scales and positions. Without it, they are searched."""
         super().__init__()
         self.grid, self._transposed = target.grid, target.transposed
         self._weight = (cast(DTensor, weight),)  # in a tuple, so that it is not registered twice
+        self._tapped = () if tap is None else (tap.blocks,)
         if start is None:
-            rows = self._rows_of(weight)
+            rows = self._rows_of(weight).float()
             scales = search_scales(rows, self.grid, target.importance)
             positions = scales.positions(self.grid.grouped(rows))
         else:
@@ -141,7 +163,7 @@ class _RoundedTensor(nn.Module):
         for name, part in vars(scales).items():
             self.register_buffer(name, self._sharded(part))
         stretches = torch.zeros_like(scales.d, dtype=torch.float32)
-        self.stretches = nn.Parameter(self._sharded(stretches), weight.requires_grad)
+        self.stretches = nn.Parameter(self._sharded(stretches), weight.requires_grad or bool(tap))
         self.positions: Tensor
         if moves and weight.requires_grad:
             self.positions = nn.Parameter(self._sharded(positions))
@@ -151,6 +173,10 @@ class _RoundedTensor(nn.Module):
         self.write_weight()
 
     def take_gradient(self) -> None:
+        for blocks in self._tapped:
+            if blocks.grad is not None:
+                self.stretches.grad = self._sharded(_local(blocks.grad)[..., None, None])
+            blocks.grad = None
         (weight,) = self._weight
         if weight.grad is None:
             return

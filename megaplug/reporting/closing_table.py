@@ -50,6 +50,8 @@ def _quality(summary: Mapping[str, Any]) -> Iterator[Line]:
             yield f"  of {source}", f"{own:.2f}" + (f", from {earlier:.2f}" if earlier else "")
     if (overlap := summary.get("eval/overlap")) is not None:
         yield "overlap", f"{overlap:.1%} of the scored tokens are in the training text too"
+    if (sparse := summary.get("eval/perplexity_sparse")) is not None:
+        yield "perplexity sparse", f"{sparse:.2f}, with native-sparse attention"
     if (unrounded := summary.get("export/perplexity_unrounded")) is not None:
         yield "perplexity unrounded", f"{unrounded:.2f}"
     if (exported := summary.get("export/perplexity")) is not None:

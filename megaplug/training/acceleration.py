@@ -15,7 +15,7 @@ from megaplug.data.batches import packed_micro_batches, without_labels
 from megaplug.errors import ConfigError, UnsupportedModelError
 from megaplug.kernels.support import is_supported
 from megaplug.models.experts.routers import find_routers
-from megaplug.models.fast import backends
+from megaplug.models.fast import backends, native_sparse
 from megaplug.models.modes import evaluating
 from megaplug.training.blocks import prepare_blocks
 from megaplug.training.fp8 import convert_to_fp8
@@ -108,13 +108,16 @@ def accelerate(
 
 
 @contextmanager
-def training_kernels(handle: Handle, packing: bool) -> Iterator[None]:
-    """Uses our experts, and our attention in place of sdpa, or of any kernel when `packing`."""
+def training_kernels(handle: Handle, packing: bool, sparse: bool = False) -> Iterator[None]:
+    """Uses our experts, and our attention in place of sdpa, or of any kernel when `packing`.
+
+    In a `sparse` run, a teacher is sparse too if it has a pattern, as a copy of the model does.
+    """
     with ExitStack() as stack:
         for model in handle.model, *handle.frozen_models:
-            is_sdpa = model.config._attn_implementation == "sdpa"
-            padded = (
-                backends.PADDED if is_sdpa and backends.mixes_by_attention_alone(model) else None
-            )
-            stack.enter_context(backends.using(model, backends.PACKED if packing else padded))
+            attention = backends.PACKED if packing else None
+            if sparse and hasattr(model.config, native_sparse.KEY):
+                attention = native_sparse.PADDED
+            stack.enter_context(backends.using(model, attention))
+            stack.enter_context(backends.right_padded(model))
         yield

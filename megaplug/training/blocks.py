@@ -4,12 +4,14 @@ import functools
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from megaplug.attachment.handle import Handle
 from megaplug.gateskip.gathering import can_gather
 from megaplug.gateskip.sampling import freezes
 from megaplug.models.fast.compiling import compile_forward
+from megaplug.models.fast.linears import bound_method
 from megaplug.models.structure import find_blocks
 
 
@@ -18,8 +20,9 @@ def prepare_blocks(
 ) -> None:
     """Changes the blocks before they are sharded. Passes without gradients run as they did.
 
-    Activation checkpointing goes around the compiled function. Inside it, the hooks of the gates
-    and routers could not record what they see.
+    Activation checkpointing is compiled with the block, so that the second pass leaves out what the
+    backward pass does not read, such as the last matmul. Hooks could not record what they see in
+    there, so for a block with gates or routers it goes around the compiled function.
     """
     if compile:
         torch.compiler.reset()  # a sweep's earlier jobs would count against the recompile limit
@@ -36,12 +39,23 @@ def prepare_blocks(
     gates = handle.gates
     gathers = gates is not None and freezes(gates.config) and any(map(can_gather, gates.branches))
     for block in blocks if compile or recompute else ():
-        training = block.forward
+        training, is_watched = block.forward, _has_hooks_inside(block)
+        if recompute and not is_watched:
+            training = bound_method(_recomputed, block)
         if compile:
             training = compile_forward(training, lean, fallback_to_eager, gathers=gathers)
-        if recompute:
+        if recompute and is_watched:
             training = functools.partial(checkpoint, training, use_reentrant=False)
         block.forward = _by_mode(training, block.forward)
+
+
+def _has_hooks_inside(block: nn.Module) -> bool:
+    parts = (part for part in block.modules() if part is not block)
+    return "forward" in vars(block) or any(p._forward_hooks or p._forward_pre_hooks for p in parts)
+
+
+def _recomputed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(type(block).forward, block, *args, use_reentrant=False, **kwargs)
 
 
 def _by_mode(with_gradients: Any, without: Any) -> Any:

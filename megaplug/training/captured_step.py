@@ -27,6 +27,7 @@ from megaplug.base import cuda_graphs, distributed
 from megaplug.base.metrics import DeviceMetrics
 from megaplug.data.batches import Batch, bucketed
 from megaplug.errors import TrainingError
+from megaplug.models.placing import free_bytes
 from megaplug.models.technique import Scalars
 from megaplug.training.one_rank import OneRankWeights
 from megaplug.training.step import train_step
@@ -130,10 +131,9 @@ class CapturedStep:
         """
         device = self._device
         held, peak = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
-        room = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held
         besides = max(peak - held, self._weights.copied_bytes)
         gradients = (micro_batches - 1) * self._micro_batch_bytes
-        return MEMORY_MARGIN * (peak - held + besides + gradients) <= room
+        return MEMORY_MARGIN * (peak - held + besides + gradients) <= free_bytes(device)
 
     def _capture(
         self, step: Callable[[], StepOutput], handle: Handle

@@ -40,6 +40,7 @@ def shard(
     config: ParallelConfig | None = None,
     materialize: Callable[[nn.Module], None] = lambda _: None,
     spares_frozen: bool = False,
+    frees_blocks: bool = False,
 ) -> None:
     """Shards a model with these `techniques` onto `device`, to compute in `dtype`.
 
@@ -49,12 +50,14 @@ def shard(
     needs the head gathered while the root's forward runs. Only the blocks are ever offloaded.
 
     With `spares_frozen`, a lone rank keeps out of FSDP the frozen weights that are in `dtype`
-    already. Gathering would only make a second copy of them.
+    already. Gathering would only make a second copy of them. With `frees_blocks`, it drops each
+    block's copy after the forward pass, as several ranks do.
     """
     config = config or ParallelConfig()
     mesh = mesh_of(device, config)
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     offload = CPUOffloadPolicy(device.type == "cuda") if config.cpu_offload else OffloadPolicy()
+    frees_blocks = frees_blocks or mesh.shape[-1] > 1 or config.cpu_offload
     for unit in (unit for technique in techniques for unit in technique.fsdp_units()):
         fully_shard(unit, mesh=mesh, reshard_after_forward=False)  # no policy, so it stays fp32
     for unit in (*find_blocks(model)[1], model):
@@ -74,5 +77,5 @@ def shard(
             mp_policy=policy,
             ignored_params=whole,
             offload_policy=OffloadPolicy() if unit is model else offload,
-            reshard_after_forward=unit is not model and (mesh.shape[-1] > 1 or config.cpu_offload),
+            reshard_after_forward=unit is not model and frees_blocks,
         )

@@ -37,7 +37,7 @@ def test_the_experiment_reaches_its_budget_at_any_size(monkeypatch, size, overri
         ("model.model_name_or_path=null", "model.model_name_or_path is not set"),
         ("model.freeze=[model.vision]", "model.freeze holds 'model.vision'"),
         ("model.chunkloss_plan.apply_module=out", "apply_module cannot be 'out'"),
-        ("model.attn_implementation=native-sparse", "no kernel is registered"),
+        ("model.native_sparse.blocks=3", "needs model.attn_implementation=native-sparse"),
         ("gateskip.n_embd=7", "gateskip.n_embd cannot be 7"),
         ("data.seq_len=300", "data.seq_len cannot be 300"),
         ("generate.max_new_tokens=300", "generate.max_new_tokens cannot be 300"),

@@ -62,6 +62,26 @@ def test_a_layer_in_nf4_is_a_linear_layer_of_its_rounded_weight(device, dtype):
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (ours, plain)))
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_fused_adapter_gives_the_output_and_the_gradients_of_pefts(device, dropout):
+    config = peft.LoraConfig(r=4, target_modules=["0"], lora_dropout=dropout)
+    model = torch.nn.Sequential(torch.nn.Linear(128, 24))
+    (layer,) = peft.inject_adapter_in_model(config, model).to(device)
+    torch.nn.init.normal_(layer.lora_B.default.weight)
+    nf4.quantize(layer.base_layer, None, torch.device(device), torch.float32)
+    x = torch.randn(2, 5, 128, device=device, requires_grad=True)
+
+    def outcome():
+        torch.manual_seed(0)
+        trained = x, layer.lora_A.default.weight, layer.lora_B.default.weight
+        return (y := layer(x)), torch.autograd.grad(y.sin().sum(), trained)
+
+    expected = outcome()
+    nf4.fuse_adapter(layer)
+    torch.testing.assert_close(outcome(), expected, rtol=1e-3, atol=1e-3)
+
+
 def test_a_compiled_layer_keeps_no_unpacked_weight_for_its_backward_pass():
     layer, saved = torch.nn.Linear(128, 256, bias=False).requires_grad_(False), []
     nf4.quantize(layer, None, torch.device("cpu"), torch.float32)

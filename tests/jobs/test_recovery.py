@@ -134,12 +134,54 @@ def test_the_file_holds_the_trained_weights_bit_for_bit(
     assert np.array_equal(np.sort(in_file), np.sort(in_training))
 
 
+@pytest.mark.usefixtures("recovered_wins")
+@pytest.mark.parametrize("family", ["llama 3.2", "gpt-2", "gemma 2, own scale", "k2"])
+def test_frozen_layers_give_their_scales_the_gradients_of_trained_weights(
+    tmp_path, tokenizer, monkeypatch, family
+):
+    found = []
+
+    def noting(self, before_update=Rounding.before_update):
+        before_update(self)
+        found.append([one.stretches.grad.full_tensor().clone() for one in self._trained()])
+
+    monkeypatch.setattr(Rounding, "before_update", noting)
+    folder = saved(k2.model() if family == "k2" else families.model(family), tmp_path, tokenizer)
+    keys = (*SHORT, "export.dtype=q4_0", "export.recover_steps=1", "export.recover_trains=scales")
+    keys += ("train.micro_batch_size=4", "export.check=false")
+    exported(folder, tmp_path / "frozen", *keys)
+    monkeypatch.setattr(Rounding, "spare_weights", lambda *_: None)
+    exported(folder, tmp_path / "trained", *keys)
+    assert all(gradient.any() for gradient in found[1])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.usefixtures("recovered_wins")
+def test_in_bf16_a_recovery_of_scales_holds_no_matrix_in_fp32(tmp_path, tokenizer, monkeypatch):
+    held = set()
+
+    def noting(self, before_update=Rounding.before_update):
+        weights = [one._weight[0] for one in self._tensors.values()]
+        held.update((weight.dtype, weight.grad) for weight in weights)
+        before_update(self)
+
+    monkeypatch.setattr(Rounding, "before_update", noting)
+    keys = (*SHORT, "export.dtype=q4_0", "export.recover_steps=2", "export.recover_trains=scales")
+    folder = saved(tiny.model(), tmp_path, tokenizer)
+    summary = exported(folder, tmp_path / "run", *keys, "train.precision=bf16").summary
+    assert held == {(torch.bfloat16, None)}
+    assert (summary["export/method"], summary["export/status"]) == ("recovered", CHECKED)
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("recovered_wins")
-@pytest.mark.parametrize("dtype", ["iq4_nl", "q3_k_m"])
-def test_compiled_in_bf16_it_learns_and_packs_exactly(tmp_path, tokenizer, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "trains"), [("iq4_nl", "weights"), ("q3_k_m", "weights"), ("q3_k_m", "scales")]
+)
+def test_compiled_in_bf16_it_learns_and_packs_exactly(tmp_path, tokenizer, dtype, trains):
     folder = saved(tiny.model(**WIDE, initializer_range=0.03), tmp_path, tokenizer)
     keys = (*SHORT, f"export.dtype={dtype}", "train.compile=true", "train.batch_size=64")
+    keys += (f"export.recover_trains={trains}",)
     first, last = (
         exported(folder, tmp_path / str(steps), *keys, f"export.recover_steps={steps}").summary
         for steps in (1, 150)
@@ -150,9 +192,11 @@ def test_compiled_in_bf16_it_learns_and_packs_exactly(tmp_path, tokenizer, dtype
 
 
 @pytest.mark.usefixtures("recovered_wins")
-def test_a_stopped_recovery_resumes_to_the_same_file(tmp_path, tokenizer, monkeypatch):
+@pytest.mark.parametrize("trains", ["weights", "scales"])
+def test_a_stopped_recovery_resumes_to_the_same_file(tmp_path, tokenizer, monkeypatch, trains):
     folder = saved(tiny.model(), tmp_path, tokenizer)
     keys = (*SHORT, "export.dtype=[q4_0,q8_0]", "export.recover_steps=6", "export.check=false")
+    keys += (f"export.recover_trains={trains}",)
     whole = exported(folder, tmp_path / "whole", *keys)
     steps = []
 
@@ -177,12 +221,15 @@ def test_a_stopped_recovery_resumes_to_the_same_file(tmp_path, tokenizer, monkey
         assert (resumed.folder / name).read_bytes() == (whole.folder / name).read_bytes()
 
 
-@pytest.mark.parametrize("family", ["llama 3.2", "gpt-2"])
-def test_two_ranks_recover_as_one_does(tmp_path, tokenizer, family):
+@pytest.mark.parametrize(
+    ("family", "trains"), [("llama 3.2", "weights"), ("gpt-2", "weights"), ("llama 3.2", "scales")]
+)
+def test_two_ranks_recover_as_one_does(tmp_path, tokenizer, family, trains):
     folder = saved(taught(families.model(family).eval(), tokenizer), tmp_path, tokenizer)
     (text := tmp_path / "text.txt").write_text(tiny.address(2)[:9000])
     keys = [f"model.model_name_or_path={folder}", f"data.train={text}", *SHORT, "eval.max_rows=4"]
     keys += ["export.dtype=q4_0", "export.recover_steps=4", "export.recover_rows=0"]
+    keys += [f"export.recover_trains={trains}"]
     one, two = (
         run("export", tmp_path / str(ranks), *keys, f"parallel.nproc={ranks}").succeeded().summary
         for ranks in (1, 2)

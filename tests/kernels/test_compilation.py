@@ -20,9 +20,8 @@ import pytest
 # By compute capability, the shared memory that one program may have. sm_86 has sm_89's.
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512  # of sm_100
-MULTIPLYING = ("second_draw_kernel", "rows_kernel", "token_attention_kernel")
-ALL_MULTIPLY = ("sweep", "experts_triton", "packed_attention_triton")
-HOPPER_ONLY = ("packed_attention_triton",)
+MULTIPLYING = ("second_draw_kernel", "rows_kernel", "token_attention_kernel", "unpack_kernel")
+ALL_MULTIPLY = ("sweep", "experts_triton", "packed_attention_triton", "choice", "chosen")
 KERNELS = Path(__file__).parents[2] / "megaplug" / "kernels"
 
 
@@ -38,10 +37,11 @@ def launch_all(capability):
         experts_triton,
         head_loss_triton,
         kept_rows_triton,
-        packed_attention_triton,
+        nf4_triton,
         rescale_triton,
         sampler_row_triton,
         sampler_triton,
+        sparse_attention_triton,
         token_attention_triton,
     )
     from megaplug.kernels.head_loss import LogitRule
@@ -71,10 +71,11 @@ def launch_all(capability):
     for columns, levels in ((32, line), (256, None)):
         block = torch.empty(2, columns, columns)
         column_rounding_triton.launch(block, block, block, block, (-8, 7), levels)
-    for size in (64, 128) if capability == 90 else ():
-        heads, starts = weight[:512].view(512, -1, size), sources.int()
-        out, sums = packed_attention_triton.launch_forward(heads, heads, heads, starts, 0.1)
-        packed_attention_triton.launch_backward(*[heads] * 4, out, sums, starts, starts, 0.1)
+    for size in 64, 128:
+        heads, starts = weight[:1024].view(1, 1024, -1, size), labels[None].int()
+        sizes = [128, 128, 3, 16]
+        results = sparse_attention_triton.launch_forward(*[heads] * 3, starts, sizes, 0.1)
+        sparse_attention_triton.launch_backward(*[heads] * 4, starts, *results, sizes, 0.1)
     scales = kept_rows_triton.launch_gate(weight[:8], line, line, line, labels[:8].bool(), True)
     kept_rows_triton.launch_listing(scales)
     kept_rows_triton.launch_gating(weight[:8], weight[:8])
@@ -82,6 +83,8 @@ def launch_all(capability):
     token_attention_triton.launch(
         cache[:, :, :4], cache, cache, labels[:256].bool()[None], 1.0, None
     )
+    adapter = weight[:16], weight[:256, :16], 2.0
+    nf4_triton.launch(weight[:256, :256].byte(), line, line, adapter, torch.bfloat16)
     narrow = torch.float8_e4m3fn if capability >= 89 else torch.bfloat16
     rescale_triton.launch(weight[:256], line, *empty_twice(weight[:256], narrow))
     group = {"betas": (0.9, 0.95), "eps": 1e-8, "lr": 1e-3, "weight_decay": 0.1}
@@ -133,7 +136,6 @@ def test_kernels_compile_and_fit(compiled, capability):
     assert {name for name, *_ in built} == {
         f"{file.stem}.{name}"
         for file in KERNELS.glob("*.py")
-        if capability == 90 or file.stem not in HOPPER_ONLY
         for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)
     }
     for name, shared_bytes, tensor_columns, uses_tensor_cores in built:

@@ -182,3 +182,22 @@ def test_nothing_in_a_step_waits_for_the_gpu(device, kind, packed):
     same = itertools.repeat(0)  # compiling for a new shape may wait
     run(build(), device, torch.bfloat16, loss=loss, fast=True, packed=packed, more=more, kinds=same)
     assert order == [1, 2, -1, 3, -2, 4, -3, -4]
+
+
+def test_compiled_recomputation_saves_one_tensor_a_block_and_draws_the_same_dropout(device):
+    def outcome(layers, **blocks):
+        model = tiny.model(num_hidden_layers=layers, attention_dropout=0.3).to(device).train()
+        prepare_blocks(attach(model), **blocks)
+        batch, saved = {k: v.to(device) for k, v in tiny.batch([5]).items()}, set()
+        torch.manual_seed(0)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.add(t) or t, lambda t: t):
+            loss = model(**batch, use_cache=False).loss
+        loss.backward()
+        inputs = sum(t.shape in ((1, 5, 64), (5, 64)) for t in saved)
+        return inputs, [weight.grad for weight in model.parameters()]
+
+    with torch._inductor.config.patch(fallback_random=True):
+        one, three = (outcome(layers, compile=True, recompute=True) for layers in (1, 3))
+    assert three[0] - one[0] == 2
+    assert not counters["graph_break"]
+    torch.testing.assert_close(three[1], outcome(3, compile=False, recompute=False)[1])

@@ -77,16 +77,18 @@ class GgufReader:
     def first_mismatch(self, trained: Collection[str] = ()) -> str | None:
         """The first tensor that is further from the model's than rounding explains.
 
-        One that was `trained` through its rounding must be equal.
+        One that was `trained` through its rounding must be equal, in the dtype that held it.
         """
         for name in self.layout.shapes:
             wanted = self.layout.read(name)
             exact = name in trained or self.layout.types[name] == "F32"
             # f16, in which blocks keep their scales too, rounds the smallest values to zero.
             limit = ROUNDING_LIMIT * float(wanted.norm()) + 1e-6 * wanted.numel() ** 0.5
-            if not float(wanted.sub_(self.read(name)).norm()) <= (0 if exact else limit):
+            found = self.read(name)
+            is_held_in_bf16 = name in trained and torch.equal(found.bfloat16().float(), wanted)
+            if not (is_held_in_bf16 or float(wanted.sub_(found).norm()) <= (0 if exact else limit)):
                 return name
-            del wanted
+            del wanted, found
         return None
 
 

@@ -118,7 +118,7 @@ def _settle(
     student, means = training.open_student(context, saved), saved.gate_constants(settled=False)
     assert means is not None
     scales = BranchScales(student.model.requires_grad_(False), means.outputs)
-    handle = training.build(context, student, [scales], None, steps, device)
+    handle = training.build(context, student, [scales], None, steps, device, trains_weights=False)
     optim = OptimConfig(beta1=0.8, max_grad_norm=None, schedule="linear", final_lr_share=1 / steps)
     batch_size, checkpoints = (
         context.micro_batch_size * distributed.world_size(),
@@ -204,9 +204,10 @@ class _Recovery:
         sample = evenly_spaced(sequences, 256)
         tokens = steps * job.train.batch_size * count_targets(sample) / max(len(sample), 1)
         technique = Rounding(targets, whole, steps, tokens, self._options.recover_lr_factor)
+        technique.spare_weights(student.model)
         steps *= any(weight.requires_grad for weight in student.model.parameters())
         teacher = self._teacher.open() if steps else None
-        handle = training.build(context, student, [technique], teacher, steps, device)
+        handle = training.build(context, student, [technique], teacher, steps, device, whole)
         checkpoints = folder / "checkpoints"
         if targets and not training.newest_checkpoint(checkpoints):
             log.info("Starting the recovery of %s.", rounding)
@@ -239,12 +240,9 @@ class _Recovery:
             folder.mkdir(exist_ok=True)
             shutil.rmtree(folder / "model", ignore_errors=True)  # of a try that was stopped here
             save_file(blocks, folder / _BLOCKS)
-        # Rounded weights need fp32 to stay exact. Others become `model-pruned/` as they are.
+        # Only `model-pruned/` is cast. A cast would take rounded weights off their grids.
         is_kept = not rounding.targets and self._options.gates == "prune"
-        settings = dataclasses.replace(context.job.train, save_dtype="fp32")
-        (context if is_kept else context.with_job(train=settings)).save_derived(
-            model, folder / "model"
-        )
+        context.save_derived(model, folder / "model", casts=is_kept)
         if distributed.rank() == 0:
             with atomic_write(folder / _RESULT) as temporary:
                 temporary.write_text(json.dumps(metrics))

@@ -14,6 +14,7 @@ from megaplug.jobs.context import JobContext, max_positions
 # Of each kind of text. Two forms of one model are scored on the same tokens, so few are enough.
 CHOOSING_TOKENS = {"cpu": 1024, "cuda": 16384}
 CALIBRATING_TOKENS = {"cpu": 2048, "cuda": 32768}
+LONGEST = 4096  # tokens of a calibrating sequence, since its logits are held whole
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,12 @@ class ExportTexts:
         order = np.random.default_rng(0).permutation(len(lengths))
         count = min(int(lengths[order].cumsum().searchsorted(few)) + 1, -(-len(order) // 10))
         chosen, rest = order[:count], order[count:] if count < len(order) else order
-        sample = rest[: lengths[rest].cumsum().searchsorted(more) + 1]
+        sample = rest[: lengths[rest].clip(max=LONGEST).cumsum().searchsorted(more) + 1]
         own = _Selection(data, np.concatenate([rest, np.arange(len(lengths), len(data))]))
         choosing.insert(0, [data[at] for at in chosen])
-        return cls(own, choosing, [*calibrating, *(data[at] for at in sample)], data.digest())
+        return cls(
+            own, choosing, [*calibrating, *(data[at][:LONGEST] for at in sample)], data.digest()
+        )
 
 
 class _Selection(Sequence[TokenSequence]):

@@ -24,6 +24,7 @@ from megaplug.export.pruning import remove_layers
 from megaplug.export.saved import SavedModel
 from megaplug.jobs.build import materialize_teacher, open_model
 from megaplug.jobs.context import JobContext
+from megaplug.jobs.frozen_base import narrowing
 from megaplug.launch import signals
 from megaplug.models.freezing import freeze
 from megaplug.models.io.meta_model import MetaModel
@@ -89,8 +90,12 @@ def build(
     teacher: MetaModel | None,
     steps: int,
     device: torch.device,
+    trains_weights: bool,
 ) -> Handle:
-    """Attaches, accelerates and shards, in the order of `jobs/build.py`."""
+    """Attaches, accelerates and shards, in the order of `jobs/build.py`.
+
+    Unless it `trains_weights`, the frozen ones are held in the dtype that the run computes in.
+    """
     job, model = context.job, student.model
     techniques = [*techniques, *techniques_in(model, None, _LOSS)]
     if teacher is not None:
@@ -107,7 +112,10 @@ def build(
         job.train, steps=max(steps, 1), precision="auto", compile=compile
     )
     accelerate(handle, settings, device, context.dtype)
-    shard(model, handle.techniques, device, context.dtype, job.parallel, student.materialize)
+    is_lean = not trains_weights and job.train.save_dtype != "fp32"
+    materialize = narrowing(model, student.materialize, context.dtype if is_lean else torch.float32)
+    held = context.dtype, job.parallel, materialize
+    shard(model, handle.techniques, device, *held, frees_blocks=is_lean)
     return handle
 
 

@@ -3,22 +3,24 @@
 import logging
 
 import torch
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from megaplug.base.causal_lm import CausalLM
-from megaplug.errors import ConfigError
+from megaplug.errors import UnsupportedModelError
+from megaplug.models.fast import backends, native_sparse
+from megaplug.models.modes import evaluating
 
 log = logging.getLogger(__name__)
 
 
 def usable_attention(name: str, model: CausalLM, device: torch.device, dtype: torch.dtype) -> str:
-    """The attention implementation `name`, or its fallback where it cannot run."""
-    if name == "native-sparse" and name not in ALL_ATTENTION_FUNCTIONS:
-        raise ConfigError(
-            "model.attn_implementation cannot be 'native-sparse': no kernel is registered under "
-            "that name. Register one with transformers.AttentionInterface, or choose sdpa."
-        )
+    """The attention implementation `name`, or its fallback where it cannot run.
+
+    With our native-sparse, a model is loaded dense. Only training and one score switch to it.
+    """
+    if native_sparse.is_ours(name):
+        check_sparse(model, training=False)
+        name = "sdpa"
     if name.startswith("flash") and (
         reason := _flash_unsupported_reason(name, type(model), device, dtype)
     ):
@@ -31,6 +33,24 @@ def usable_attention(name: str, model: CausalLM, device: torch.device, dtype: to
         log.info("Using eager attention: sdpa %s.", reason)
         return "eager"
     return name
+
+
+def check_sparse(meta_model: CausalLM, training: bool) -> None:
+    """Refuses a model that native-sparse cannot serve, by trying a row that is long enough."""
+    if not backends.mixes_by_attention_alone(meta_model):
+        raise native_sparse.unsupported(
+            f"in {type(meta_model).__name__}, tokens do not meet only in plain causal attention "
+            "whose kernel can be replaced"
+        )
+    length = native_sparse.pattern_of(meta_model.config).dense_length + 1
+    ids = torch.zeros(1, length, dtype=torch.int64, device="meta")
+    try:
+        with evaluating(meta_model), backends.using(meta_model, native_sparse.PADDED):
+            meta_model.train(training)(input_ids=ids, attention_mask=ids + 1, use_cache=False)
+    except UnsupportedModelError:
+        raise
+    except Exception as error:  # not all models run without weights, and the first pass checks too
+        log.debug("The dry run of native-sparse did not reach its end: %s", error)
 
 
 def _sdpa_unsupported_reason(model: CausalLM) -> str | None:

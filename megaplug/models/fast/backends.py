@@ -57,6 +57,30 @@ def using(model: CausalLM, attention: str | None) -> Iterator[None]:
         config._attn_implementation, config._experts_implementation = before
 
 
+@contextmanager
+def right_padded(model: CausalLM) -> Iterator[None]:
+    """For our own batches. sdpa's mask for their padding would grow with the square of a row."""
+    config, before = model.config, model.config._attn_implementation
+    if before == "sdpa" and mixes_by_attention_alone(model):
+        config._attn_implementation = PADDED
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+
+
+def _padded_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> Any:
+    """In fp32 on a GPU, the only kernel for heads that share their keys stores every score."""
+    if query.is_cuda and query.dtype == torch.float32 and attention_mask is None:
+        group = query.shape[1] // key.shape[1]
+        key, value = (part.repeat_interleave(group, 1) for part in (key, value))
+        kwargs.setdefault("is_causal", getattr(module, "is_causal", True))
+        return sdpa_attention_forward(None, query, key, value, None, **kwargs)
+    return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+
+
 def _right_padded_mask(**arguments: Any) -> Tensor | None:
     """No real token sees the padding on its right, so plain causal attention needs no mask."""
     window, causal = arguments.get("local_size"), arguments.get("allow_is_causal_skip")
@@ -113,7 +137,7 @@ def _decoding_attention(
 
 AttentionInterface.register(PACKED, _packed_attention)
 AttentionMaskInterface.register(PACKED, _right_padded_mask)
-AttentionInterface.register(PADDED, sdpa_attention_forward)
+AttentionInterface.register(PADDED, _padded_attention)
 AttentionMaskInterface.register(PADDED, _right_padded_mask)
 AttentionInterface.register(DECODING, _decoding_attention)
 AttentionMaskInterface.register(DECODING, sdpa_mask)

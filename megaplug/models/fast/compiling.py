@@ -16,6 +16,8 @@ _WHOLE_ROWS: dict[str, Any] = {"triton.multi_kernel": 3}
 # By default a sharded block's attributes go unchecked, and so does the lack of a hook. A block
 # would then run another's code.
 _ALL_GUARDS: dict[str, Any] = {"skip_fsdp_guards": False, "skip_nnmodule_hook_guards": False}
+# transformers sets and resets a context variable in a block, which recomputation need not repeat.
+_RECOMPUTING = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True}
 
 
 def compile_forward(
@@ -38,7 +40,7 @@ def compile_forward(
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
         with (
-            torch._dynamo.config.patch(_ALL_GUARDS | tracing),
+            torch._dynamo.config.patch(_ALL_GUARDS | _RECOMPUTING | tracing),
             torch._functorch.config.patch(activation_memory_budget=budget),
         ):
             return fast(*args, **kwargs)

@@ -131,6 +131,7 @@ class K2HorizonDecoder(K2HorizonPreTrainedModel):
                 hidden,
                 angles=angles,
                 mask=mask,
+                use_cache=cache is not None,
                 position_ids=position_ids,
                 **{CACHE: cache},
                 **kwargs,

@@ -140,10 +140,7 @@ def test_sdpa_falls_back_in_a_model_without_it(monkeypatch):
     assert attention_on_cpu("sdpa") == "eager"
 
 
-def test_native_sparse_needs_a_registered_kernel(model_path, monkeypatch):
-    with pytest.raises(ConfigError, match="no kernel is registered"):
-        attention_on_cpu("native-sparse")
-
+def test_a_kernel_that_is_registered_as_native_sparse_wins(model_path, monkeypatch):
     calls = []
 
     def kernel(*args, **kwargs):
