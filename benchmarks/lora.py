@@ -27,7 +27,7 @@ from benchmarks.timing import Results, device, failure, isolated, now_s
 from megaplug.jobs import train
 
 LLAMA_8B = sizes.DENSE | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-SHAPES = sizes.Shapes({"dense": LLAMA_8B | {"tie_word_embeddings": False}}, rows=1)
+SHAPES = sizes.Shapes({"dense": LLAMA_8B | {"tie_word_embeddings": False}}, rows=1, timed_steps=16)
 _LORA: dict[str, Any] = {"lora.enabled": True, "train.recompute": True}
 _GATES: dict[str, Any] = {"gateskip.enabled": True, "gateskip.mask_in_training": True}
 _GATES |= {"gateskip.mask_gradient": "sampled", "gateskip.sparsity_lambda": 0}

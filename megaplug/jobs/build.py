@@ -75,7 +75,7 @@ def prepare_model(
         loss=job.model.loss_cfg,
     )
     # Before LoRA too, which gives the weights other names than they have in the files.
-    materialize = student.materializer(model)
+    materialize = student.materializer(model, frozen=held_dtype(context))
     learned = _parameters_of_techniques(handle, backbone, job.optim)
     if job.lora.enabled:
         add_adapters(model, job.lora)

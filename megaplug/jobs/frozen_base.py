@@ -111,7 +111,8 @@ class _Originals:
 
     def _read(self, name: str, held: Tensor, sample: Tensor) -> Tensor | None:
         with suppress(OSError, SafetensorError, MegaplugError):
-            if torch.equal(_sample_of(weight := self._source.value_of(name, held)), sample):
+            weight = self._source.value_of(name, held, torch.promote_types(held.dtype, self._dtype))
+            if torch.equal(_sample_of(weight), sample):
                 return weight.to(self._dtype)
         if not self._has_warned:
             log.warning(
@@ -123,7 +124,7 @@ class _Originals:
 
 
 def _sample_of(weight: Tensor) -> Tensor:
-    return weight.flatten()[:: max(1, weight.numel() // 1021)].to(torch.float32, copy=True)
+    return weight.flatten()[:: max(1, weight.numel() // 1021)].to(torch.bfloat16, copy=True)
 
 
 def _layers_to_quantize(model: CausalLM) -> set[Any]:

@@ -56,6 +56,10 @@ def reference_scores(
     return weights.view_as(logits).sum((2, 3)).masked_fill_(outside, -1)
 
 
+def reference_best(scores: Tensor, count: int) -> Tensor:
+    return scores.topk(count).indices.int()
+
+
 class Chooser:
     """Chooses for one row, whose keys are (seq, key heads, size)."""
 
@@ -74,13 +78,14 @@ class Chooser:
         span: slice,
         scale: float,
         score: Callable[..., Tensor] = reference_scores,
+        best_of: Callable[[Tensor, int], Tensor] = reference_best,
     ) -> Tensor:
         """(queries, key heads, 1 + blocks) slots for a span of the row's queries. One that sees its
         whole document anyway gets NO_BLOCK."""
         lows, highs, pattern = self._lows[span], self._highs[span], self._pattern
         slots = min(span.stop // pattern.block_size, len(self.block_starts))
         scores = score(query[span], self._pooled, lows, highs, slots, scale)
-        best = scores.topk(pattern.blocks, sorted=False).indices.int()
+        best = best_of(scores, pattern.blocks)
         first = (lows - 1).int()[:, None, None].expand(-1, best.shape[1], 1)
         return torch.cat([first, best], 2).masked_fill_((highs < lows)[:, None, None], NO_BLOCK)
 

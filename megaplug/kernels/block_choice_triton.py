@@ -94,7 +94,37 @@ def choice_scores_kernel(
     tl.store(scores_ptr + places, total, (rows[:, None] < queries) & (slots < width))
 
 
-def launch(
+@triton.jit
+def choice_best_kernel(
+    scores_ptr: tl.tensor,
+    best_ptr: tl.tensor,
+    width: tl.tensor,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row, slots = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    # Positive numbers have the order of their bits, and a warp reduces integers in one step.
+    scores = tl.load(scores_ptr + row * width + slots, slots < width, -1.0).to(
+        tl.int32, bitcast=True
+    )
+    for place in range(COUNT):
+        best = tl.min(tl.where(scores == tl.max(scores), slots, WIDTH))
+        tl.store(best_ptr + row * COUNT + place, best)
+        scores = tl.where(slots == best, -(2**31), scores)
+
+
+def launch_best(scores: Tensor, count: int) -> Tensor:
+    """On so many short rows, PyTorch's top-k takes longer than the scoring."""
+    best = scores.new_empty(*scores.shape[:2], count, dtype=torch.int32)
+    width = max(triton.next_power_of_2(scores.shape[2]), 32)
+    with torch.cuda.device_of(scores):
+        choice_best_kernel[(scores[..., 0].numel(),)](
+            scores, best, scores.shape[2], count, width, num_warps=min(max(width // 1024, 1), 16)
+        )
+    return best
+
+
+def launch_scores(
     query: Tensor, pooled: Tensor, lows: Tensor, highs: Tensor, slots: int, scale: float
 ) -> Tensor:
     (queries, heads, size), (runs, all_slots, key_heads, _) = query.shape, pooled.shape

@@ -19,9 +19,9 @@ from megaplug.kernels.block_choice import NO_BLOCK
 from megaplug.kernels.tiles import LOG2_E, descriptor_of, limits
 
 # By head size: the visits in a tile, the warps and the pipeline stages.
-FORWARD = {64: (64, 4, 3), 128: (64, 4, 3)}
-BACKWARD = {64: (64, 8, 3), 128: (32, 8, 3)}
-MERGED_ROWS = 32
+FORWARD = {64: (64, 4, 5), 128: (64, 4, 3)}
+BACKWARD = {64: (64, 8, 5), 128: (32, 8, 3)}
+MERGED_ROWS = 16
 
 
 @triton.jit

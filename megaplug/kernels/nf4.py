@@ -23,7 +23,7 @@ def unpack(codes: Tensor, scales: Tensor, adapter: Adapter | None, dtype: torch.
 
         return nf4_triton.launch(codes, scales, levels_on(codes.device), adapter, dtype)
     shape = len(codes), 2 * codes.shape[1]
-    packed = codes.view(-1, 1), scales.flatten()
+    packed = codes.view(-1, 1), scales.flatten().float()
     held = dtype if adapter is None else torch.float32
     weight: Tensor = torch.ops.bitsandbytes.dequantize_4bit(*packed, BLOCK, "nf4", shape, held)
     if adapter is None:

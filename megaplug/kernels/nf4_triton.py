@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megaplug.kernels.nf4 import BLOCK, Adapter
 
-ROWS, WARPS = 128, 4
+ROWS, WARPS = 64, 4
 DEPTH = tl.constexpr(16)  # of the adapter's rank at a time
 
 

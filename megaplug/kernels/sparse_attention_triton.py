@@ -7,8 +7,9 @@ of queries at a time, blocks are chosen and visited.
 import torch
 from torch import Tensor
 
-from megaplug.kernels import block_choice_triton, chosen_blocks_triton, packed_attention_triton
+from megaplug.kernels import chosen_blocks_triton, packed_attention_triton
 from megaplug.kernels.block_choice import Chooser, Pattern, block_starts, spans_of, window_starts
+from megaplug.kernels.block_choice_triton import launch_best, launch_scores
 from megaplug.kernels.chosen_blocks_triton import Blocks
 
 PARTIAL_BYTES = 2**31  # of one span's visits. Their places must also fit in an int32.
@@ -27,7 +28,7 @@ def launch_forward(
     for row in range(batch if length > pattern.dense_length else 0):
         chooser = Chooser(key[row], starts[row], pattern)
         for span in _spans(query, pattern):
-            chosen[row, span] = chooser.choose(query[row], span, scale, block_choice_triton.launch)
+            chosen[row, span] = chooser.choose(query[row], span, scale, launch_scores, launch_best)
             earlier = chooser.block_starts[: span.stop // pattern.block_size]
             chosen_blocks_triton.launch_forward(
                 Blocks(key[row], value[row], earlier, pattern.block_size),

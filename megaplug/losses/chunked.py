@@ -118,10 +118,12 @@ def weighted_cross_entropy(
 
 
 def chunk_size_for(weight: Tensor, distilled: bool) -> int:
-    """Goes by the GPU's whole memory and not by what is free, so that a run can be repeated."""
+    """Goes by the memory that the process may use and not by what is free, so that a run can be
+    repeated."""
     if not weight.is_cuda:
         return CHUNK_SIZES[0]
     room = CHUNK_MEMORY_SHARE * torch.cuda.get_device_properties(weight.device).total_memory
+    room *= torch.cuda.get_per_process_memory_fraction(weight.device)
     token_bytes = len(weight) * (weight.element_size() + 8 * distilled)  # two fp32 logits more
     return max(size for size in CHUNK_SIZES if size == CHUNK_SIZES[0] or size * token_bytes <= room)
 

@@ -1,8 +1,9 @@
 """Frozen linear layers in NF4, the 4-bit format of QLoRA (Dettmers et al., 2023), by bitsandbytes.
 
 A layer keeps its codes and its scales as plain parameters with a row for each output, so FSDP
-shards them as it does any weight. Their bytes are viewed as the dtype that the model computes in,
-which FSDP then has no reason to cast.
+shards them as it does any weight. Both are in the dtype that the model computes in, which FSDP then
+has no reason to cast. The codes' bytes are only viewed so. A scale is a block's largest weight, so
+that dtype holds it exactly.
 """
 
 from collections.abc import Callable
@@ -46,11 +47,11 @@ def quantize(
 ) -> None:
     """Makes an `Nf4Linear` of a linear layer, in place."""
     import_extra("bitsandbytes", "nf4", "lora.base=nf4")
-    weight = layer._parameters.pop("weight").to(device).contiguous()
-    parts = torch.ops.bitsandbytes.quantize_4bit(weight, BLOCK, "nf4", torch.uint8)
+    weight = layer._parameters.pop("weight").to(device, dtype).contiguous()
+    codes, scales = torch.ops.bitsandbytes.quantize_4bit(weight, BLOCK, "nf4", torch.uint8)
     layer.__class__, layer.read_original = Nf4Linear, read_original
-    for name, part in zip((CODES, SCALES), parts, strict=True):
-        stored = part.view(len(weight), -1).view(dtype)
+    codes, scales = codes.view(len(weight), -1).view(dtype), scales.view(len(weight), -1).to(dtype)
+    for name, stored in (CODES, codes), (SCALES, scales):
         layer.register_parameter(name, nn.Parameter(stored, requires_grad=False))
 
 
@@ -105,7 +106,7 @@ class _Product(torch.autograd.Function):
 
 
 def _unpacked(codes: Tensor, scales: Tensor, adapter: Adapter | None = None) -> Tensor:
-    return unpack(codes.view(torch.uint8), scales.view(torch.float32), adapter, codes.dtype)
+    return unpack(codes.view(torch.uint8), scales, adapter, codes.dtype)
 
 
 def _product(

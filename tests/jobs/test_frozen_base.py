@@ -54,7 +54,7 @@ def test_a_layer_in_nf4_is_a_linear_layer_of_its_rounded_weight(device, dtype):
     original = layer.weight.float()
     nf4.quantize(layer, original.cpu, torch.device(device), dtype)
     assert 0.05 < (layer.weight - original).norm() / original.norm() < 0.12
-    assert layer.nf4_codes.nbytes + layer.nf4_scales.nbytes == original.numel() * 4.5 / 8
+    assert layer.nf4_codes.nbytes + layer.nf4_scales.nbytes == 24 * (64 + 2 * dtype.itemsize)
 
     x = torch.randn(2, 5, 128, device=device, dtype=dtype, requires_grad=True)
     ours, plain = layer(x), x @ layer.weight.T + layer.bias
@@ -94,7 +94,7 @@ def test_a_compiled_layer_keeps_no_unpacked_weight_for_its_backward_pass():
 
 @pytest.mark.parametrize(
     ("keys", "most"),
-    [(["lora.base=fp32"], 4), ([], 2), (["train.save_dtype=fp32"], 4), (["lora.base=nf4"], 0.6)],
+    [(["lora.base=fp32"], 4), ([], 2), (["train.save_dtype=fp32"], 4), (["lora.base=nf4"], 0.55)],
     ids=str,
 )
 def test_the_bytes_that_a_frozen_weight_takes(job, tmp_path, one_rank, keys, most):

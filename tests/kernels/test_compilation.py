@@ -142,7 +142,9 @@ def test_kernels_compile_and_fit(compiled, capability):
         assert shared_bytes <= SHARED_KIB[capability] * 1024, name
         assert tensor_columns <= TENSOR_MEMORY_COLUMNS, name
         multiplies = any(part in name for part in ALL_MULTIPLY) or name.endswith(MULTIPLYING)
-        assert uses_tensor_cores == (multiplies and not name.endswith("sum_kernel")), name
+        assert uses_tensor_cores == (
+            multiplies and not name.endswith(("sum_kernel", "best_kernel"))
+        ), name
 
 
 def test_an_older_gpu_is_told_once_that_it_gets_the_reference(monkeypatch, caplog):

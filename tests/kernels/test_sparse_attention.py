@@ -117,12 +117,12 @@ def half_on(device):
 
 
 def test_the_kernels_score_blocks_as_the_reference_does(device):
-    from megaplug.kernels.block_choice_triton import launch
+    from megaplug.kernels.block_choice_triton import launch_scores
 
     starts, scores = starts_of([50, 1200, 150]).to(device), []
 
     def both(*arguments):
-        scores.extend(score(*arguments) for score in (launch, block_choice.reference_scores))
+        scores.extend(score(*arguments) for score in (launch_scores, block_choice.reference_scores))
         return scores[-1]
 
     query, key, _ = (3 * part[0].to(**half_on(device)) for part in drawn(starts, (3, 1), 64))

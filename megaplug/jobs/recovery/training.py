@@ -76,8 +76,8 @@ def open_gateless(context: JobContext, form: SavedModel, dtype: torch.dtype) -> 
     if (read := source.read) is None or not (edits := form.edits(source.model)):
         return source
 
-    def read_edited(name: str, shape: torch.Size) -> Tensor | None:
-        weight = read(name, shape)
+    def read_edited(name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor | None:
+        weight = read(name, shape, torch.float32 if name in edits else dtype)
         return edits[name](weight) if weight is not None and name in edits else weight
 
     return MetaModel(source.model, read_edited)

@@ -25,6 +25,7 @@ from megaplug.models.io.names import renaming_of
 from megaplug.models.io.weight_files import WeightFiles, canonical_names
 from megaplug.models.io.weights import refuse_stray_gates, restore_companions
 from megaplug.models.k2_horizon import K2HorizonConfig
+from megaplug.models.rounding import unrounded_names
 from megaplug.models.structure import unique_state
 
 log = logging.getLogger(__name__)
@@ -33,19 +34,31 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class MetaModel:
     model: CausalLM
-    read: Callable[[str, torch.Size], Tensor | None] | None  # None for new weights
+    read: Callable[[str, torch.Size, torch.dtype], Tensor | None] | None  # None for new weights
 
     def materializer(
-        self, model: CausalLM, dtype: torch.dtype = torch.float32
+        self, model: CausalLM, dtype: torch.dtype = torch.float32, frozen: torch.dtype | None = None
     ) -> Callable[[nn.Module], None]:
-        """A function that materializes one unit of `model`, this one or a copy. Ties are kept."""
+        """A function that materializes one unit of `model`, this one or a copy. Ties are kept.
+
+        With `frozen`, the weights that are frozen by then get that dtype, if rounding suits them.
+        """
         names = {weight: name for name, weight in model.named_parameters() if weight.is_meta}
         biases = {router.bias for router in find_routers(model)}
-        return functools.partial(self._materialize, model, names, biases, dtype)
+        exact = unrounded_names(model)
 
-    def value_of(self, name: str, weight: Tensor) -> Tensor:
+        def dtype_of(weight: Any) -> torch.dtype:
+            if weight in biases:
+                return torch.float32
+            return (
+                frozen if frozen and not (weight.requires_grad or names[weight] in exact) else dtype
+            )
+
+        return functools.partial(self._materialize, model, names, biases, dtype_of)
+
+    def value_of(self, name: str, weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """A saved weight, whole. The model stays as it is."""
-        value = self.read(name, weight.shape) if self.read else None
+        value = self.read(name, weight.shape, dtype) if self.read else None
         return weight if value is None else value
 
     def _materialize(
@@ -53,7 +66,7 @@ class MetaModel:
         model: CausalLM,
         names: Mapping[Any, str],
         biases: Any,
-        dtype: torch.dtype,
+        dtype_of: Callable[[Any], torch.dtype],
         unit: nn.Module,
     ) -> None:
         made: dict[Tensor, nn.Parameter] = {}
@@ -63,11 +76,11 @@ class MetaModel:
                 if weight is None or not weight.is_meta:
                     continue
                 if weight not in made:
-                    value = self.read(names[weight], weight.shape) if self.read else None
+                    dtype = dtype_of(weight)
+                    value = self.read(names[weight], weight.shape, dtype) if self.read else None
                     if value is None:  # a router's added bias starts from zero
                         value = torch.full(weight.shape, 0.0 if weight in biases else math.nan)
-                    value = value if weight in biases else value.to(dtype)
-                    made[weight] = nn.Parameter(value, weight.requires_grad)
+                    made[weight] = nn.Parameter(value.to(dtype), weight.requires_grad)
                 module._parameters[key] = made[weight]
         if self.read is None:
             with torch.no_grad():
@@ -109,8 +122,8 @@ def saved_meta_model(arguments: ModelArguments, config: Any, attention: str) -> 
         log.debug("Not loaded piece by piece: %s", error)
         return None
 
-    def read(name: str, shape: torch.Size) -> Tensor | None:
-        return checkpoint.read(saved_as[name], shape) if name in saved_as else None
+    def read(name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor | None:
+        return checkpoint.read(saved_as[name], shape, dtype) if name in saved_as else None
 
     for name, buffer in state.items():
         if not buffer.is_meta:

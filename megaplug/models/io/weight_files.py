@@ -69,13 +69,15 @@ class WeightFiles:
             ],
         )
 
-    def read(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
-        """A new fp32 tensor. A stack of experts needs its `shape`."""
+    def read(
+        self, name: str, shape: Sequence[int] | None = None, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        """A new tensor. A stack of experts needs its `shape`."""
         shape = self._entries[name].shape if shape is None else shape
         if halves := self._halves(name, shape):
-            return torch.cat([self.read(*half) for half in halves.items()], dim=1)
+            return torch.cat([self.read(*half, dtype) for half in halves.items()], dim=1)
         pieces = [self._entries[stored] for stored in self._pieces(name, shape)]
-        whole = torch.empty(tuple(shape), dtype=torch.float32)
+        whole = torch.empty(tuple(shape), dtype=dtype)
         slots = list(whole) if len(pieces[0].shape) < whole.ndim else [whole]
         reader = new_reader()
         for piece, slot in zip(pieces, slots, strict=True):
