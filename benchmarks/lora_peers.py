@@ -65,6 +65,7 @@ def _train(peer: Trl, shapes: Shapes, folder: Path, expected: list[float]) -> Re
     settings: dict[str, Any] = {"max_steps": meter.steps, "max_length": shapes.seq_len}
     settings |= {"per_device_train_batch_size": shapes.rows, "learning_rate": job.optim.lr}
     settings |= {"lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
+    settings |= {"gradient_accumulation_steps": 1}  # Unsloth has another default
     settings |= {"logging_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
     settings |= {"use_liger_kernel": peer.liger, "use_cpu": device().type == "cpu", "bf16": True}
 

@@ -20,8 +20,8 @@ NO_BLOCK = -1
 
 class Pattern(NamedTuple):
     block_size: int = 128
-    window: int = 2048  # tokens, in whole blocks, of which the last is the query's own
-    blocks: int = 31  # that are chosen
+    window: int = 4096  # tokens, in whole blocks, of which the last is the query's own
+    blocks: int = 15  # that are chosen
     pool_size: int = 16  # keys in a run
 
     @property

@@ -20,7 +20,7 @@ def free_bytes(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     used, limit = (
         torch.cuda.memory_allocated(device),
-        torch.cuda.get_per_process_memory_fraction(device),
+        torch.cuda.get_per_process_memory_fraction(device.index),
     )
     return int(min(free + torch.cuda.memory_reserved(device), limit * total)) - used
 

@@ -1,6 +1,9 @@
 """`TrainerCallback` in TRL's trainers, which make their own losses."""
 
 import json
+import os
+import subprocess
+import sys
 
 import peft
 import pytest
@@ -163,7 +166,9 @@ def test_on_a_gpu_the_trainers_fsdp_trains_the_gates_in_bf16(model_path, tmp_pat
     code += "json.dump(t.logged_by(trainer), open('steps.json', 'w'))"
     (file := tmp_path / "run.py").write_text(code)
     (variables,) = rank_variables(nodes=1, ranks_per_node=1)
-    start_script(file, model_path, cwd=tmp_path, variables=variables).wait().succeeded()
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}  # a forked script would see no GPU
+    environment = os.environ | variables | paths
+    subprocess.run([sys.executable, file, model_path], cwd=tmp_path, env=environment, check=True)
     steps = json.loads((tmp_path / "steps.json").read_text())
     assert steps[-1]["gateskip/kept"] == pytest.approx(0.8, abs=0.1)
     assert megaplug.load(tmp_path / "model").gateskip.budget == 0.8
