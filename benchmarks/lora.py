@@ -70,7 +70,9 @@ def contenders(base: str, unsloth: Path | None = None) -> dict[str, Trl | step.O
     if unsloth:
         found["Unsloth"] = Trl(base, unsloth=unsloth)
         found["Unsloth, offloading"] = Trl(base, unsloth=unsloth, offloads=True)
-    return found | {"megaplug": step.Ours(_LORA | {"lora.base": base})}
+    ours = _LORA | {"lora.base": base, "model.chunkloss_plan.chunk_size": 1024}
+    offloading = step.Ours(ours | {"train.offload_activations": True})
+    return found | {"megaplug": step.Ours(ours), "megaplug, offloading": offloading}
 
 
 def run(
@@ -90,11 +92,7 @@ def run_whole(shapes: sizes.Shapes, folder: Path, gib: float) -> str:
     keys |= {"data.held_out_share": 0.05, "data.max_overlap_share": 1, "generate.max_new_tokens": 8}
     job, began = step.job_of(step.Ours(keys), "dense", shapes, folder, 12), now_s()
     train.run(job, path := Path(tempfile.mkdtemp(prefix="run-", dir=folder)))
-    peaks = (
-        resource.getrusage(who).ru_maxrss / 2**20
-        for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    )
-    host = "{:.1f} GiB resident, and {:.1f} in llama.cpp's process".format(*peaks)
+    host = f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB resident"
     held = f"{torch.cuda.max_memory_reserved() / 2**30:.1f} GiB of the GPU, " if on_gpu else ""
     return f"{path / 'model.gguf'} took {now_s() - began:.0f} s, {held}{host}."
 

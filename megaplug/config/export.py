@@ -39,7 +39,7 @@ class ExportConfig(Section):
     heal_steps: int | None = option(None, at_least=0)
     """If set, a pruned model gets these steps in place of `export.recover_steps`."""
     recover_trains: str = option("auto", choices=("auto", "weights", "scales"))
-    """What the recovery trains. `scales` trains only the blocks' scales and the norms, in half the
+    """What the recovery trains. `scales` trains only the blocks' scales and the norms, in far less
     memory. `auto` is `weights`, or `scales` in a run with LoRA."""
     recover_teacher: str = option("exported", choices=("exported", "training"))
     """What the recovery is distilled from. `exported` is the model that you made. `training` keeps

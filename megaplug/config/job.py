@@ -107,6 +107,9 @@ class TrainConfig(Section):
     recompute: bool = False
     """Activation checkpointing (gradient checkpointing): keeps only each block's input, and runs
     the block again in the backward pass."""
+    offload_activations: bool = False
+    """With `train.recompute`, keeps even the blocks' inputs [on the
+    host](speed.md#offloading-activations) until the backward pass."""
     profile_steps: int = option(0, at_least=0)
     """Profiles this many steps into `trace.json.gz`, after the third step if the run is long
     enough."""
@@ -117,6 +120,11 @@ class TrainConfig(Section):
     computes in, and for an exported folder that of the model which it is made from."""
     epochs: float | None = option(None, above=0)
     """The number of passes over the training data. If set, it takes the place of `train.steps`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.offload_activations and not self.recompute:
+            raise ConfigError("offload_activations needs train.recompute=true.")
 
     @property
     def length(self) -> int:

@@ -16,10 +16,10 @@ class NativeSparseConfig(Section):
     default. This one's is 128."""
     window: int | None = option(None, at_least=1)
     """The latest tokens that a query sees, in whole blocks, of which the last is its own. The
-    default is 2048."""
+    default is 4096."""
     blocks: int | None = option(None, at_least=0)
     """The blocks that a query chooses, between the first block and its window. The default is
-    31."""
+    15."""
     pool_size: int | None = option(None, at_least=1)
     """Blocks are scored by the means of so many keys: 2, 4, 8 or 16. Fewer find a single key more
     surely, and take longer. The default is 16."""

@@ -23,7 +23,7 @@ _HOW_IT_RUNS = (
     *("train.micro_batch_size", "train.compile", "train.recompute", "train.profile_steps"),
     *("train.max_bad_steps", "train.cuda_graph", "model.enable_chunk_loss"),
     *("model.attn_implementation", "model.trust_remote_code", "data.max_*"),
-    "gateskip.skip_in_training",
+    *("gateskip.skip_in_training", "train.offload_activations"),
     *("model.chunkloss_plan.*", "report.*", "sweep.*", "callbacks.*", "data.*_field", "data.chat"),
 )
 _KERNEL = "model.attn_implementation"  # all but native-sparse compute the same

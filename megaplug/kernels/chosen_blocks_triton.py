@@ -22,6 +22,7 @@ from megaplug.kernels.tiles import LOG2_E, descriptor_of, limits
 FORWARD = {64: (64, 4, 5), 128: (64, 4, 3)}
 BACKWARD = {64: (64, 8, 5), 128: (32, 8, 3)}
 MERGED_ROWS = 16
+WAVES = 1  # of programs, at least, however few blocks the queries agree on
 
 
 @triton.jit
@@ -164,6 +165,26 @@ def chosen_sum_kernel(
     tl.store(outs, total, has_blocks[:, None])
 
 
+@triton.jit
+def totals_sum_kernel(
+    totals_ptr: tl.tensor,
+    for_key_ptr: tl.tensor,
+    for_value_ptr: tl.tensor,
+    count: tl.tensor,
+    PARTS: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    channels, inside = tl.arange(0, SIZE)[None, :], rows < count
+    for half in tl.static_range(2):
+        outs = (for_value_ptr if half else for_key_ptr) + rows * SIZE + channels
+        total, totals = tl.load(outs, inside).to(tl.float32), totals_ptr + half * SIZE + channels
+        for part in range(PARTS):
+            total += tl.load(totals + (part * count + rows) * 2 * SIZE, inside)
+        tl.store(outs, total, inside)
+
+
 class Blocks(NamedTuple):
     """A row's keys and values, (seq, key heads, size) each, and where its blocks begin."""
 
@@ -175,7 +196,7 @@ class Blocks(NamedTuple):
     def parts(self, choices: int) -> int:
         """Into how many a block's visits are dealt. A block may get one from every query, and the
         device should not have to wait for that."""
-        return triton.cdiv(limits(self.key.device)[0], self.key.shape[1] * choices)
+        return -(-WAVES * limits(self.key.device)[0] // (self.key.shape[1] * choices))
 
     def arguments(self, chosen: Tensor) -> tuple[object, ...]:
         """With the places in `chosen` sorted by block, and each block's bounds among them."""
@@ -236,6 +257,14 @@ def launch_backward(
             num_stages=stages,
         )
         _merge(chosen, partial, None, for_query, None)
+
+
+def add_totals(totals: Tensor, for_key: Tensor, for_value: Tensor) -> None:
+    parts, tokens, heads, _, size = totals.shape
+    with torch.cuda.device_of(totals):
+        totals_sum_kernel[(triton.cdiv(tokens * heads, MERGED_ROWS),)](
+            totals, for_key, for_value, tokens * heads, parts, size, MERGED_ROWS
+        )
 
 
 def _merge(

@@ -37,4 +37,5 @@ def levels_on(device: torch.device) -> Tensor:
     """What each of the 16 codes stands for."""
     from bitsandbytes.functional import get_4bit_type
 
-    return get_4bit_type("nf4", device)
+    levels: Tensor = get_4bit_type("nf4", device)
+    return levels

@@ -30,7 +30,7 @@ def sparse_attention(
     return mixed
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def reference(
     query: Tensor, key: Tensor, value: Tensor, starts: Tensor, pattern: Pattern, scale: float
 ) -> Tensor:

@@ -4,6 +4,8 @@ The windows are the packed kernels' work, with each window in the place of a doc
 of queries at a time, blocks are chosen and visited.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -21,7 +23,7 @@ def launch_forward(
     """Also returns the log-sum-exps, and the chosen blocks of the queries that have any."""
     (batch, length, heads, _), pattern = query.shape, Pattern(*sizes)
     query, starts = query.contiguous(), starts.contiguous()
-    parts = (part.flatten(0, 1) for part in (query, key, value))
+    parts = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
     out, sums = packed_attention_triton.launch_forward(*parts, _windows(starts, pattern), scale)
     out, by_row = out.view(query.shape), sums.view(heads, batch, length)
     chosen = starts.new_empty(batch, length, key.shape[2], pattern.blocks + 1)
@@ -54,8 +56,9 @@ def launch_backward(
     windows = _windows(starts, pattern)
     tokens = torch.arange(len(windows), device=windows.device, dtype=windows.dtype)
     ends = torch.searchsorted(windows, tokens, right=True, out_int32=True)
-    parts = (part.flatten(0, 1) for part in (gradient, query, key, value, out))
-    found = packed_attention_triton.launch_backward(*parts, sums, windows, ends, scale, means)
+    parts = [part.flatten(0, 1) for part in (gradient, query, key, value, out)]
+    arguments: list[Any] = [*parts, sums, windows, ends, scale, means]
+    found = packed_attention_triton.launch_backward(*arguments)
     for_query, for_key, for_value = (part.unflatten(0, (batch, length)) for part in found)
     sums, means = sums.view(heads, batch, length), means.view(heads, batch, length)
     for row in range(batch if length > pattern.dense_length else 0):
@@ -66,11 +69,10 @@ def launch_backward(
             chosen_blocks_triton.launch_backward(
                 blocks._replace(starts=blocks.starts[: span.stop // size]),
                 *(chosen[row, span], query[row, span], gradient[row, span]),
-                *((sums[:, row, span], means[:, row, span]), for_query[row, span], totals, scale),
+                (sums[:, row, span], means[:, row, span]),
+                *(for_query[row, span], totals, scale),
             )
-        total = totals.sum(0) if len(totals) > 1 else totals[0]
-        for_key[row].add_(total[:, :, 0])
-        for_value[row].add_(total[:, :, 1])
+        chosen_blocks_triton.add_totals(totals, for_key[row], for_value[row])
     return for_query, for_key, for_value
 
 

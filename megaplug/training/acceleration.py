@@ -103,7 +103,11 @@ def accelerate(
     for technique in handle.techniques:
         technique.prepare(device, dtype, compile)
     prepare_blocks(
-        handle, compile=compile, recompute=config.recompute, fallback_to_eager=not config.compile
+        handle,
+        compile=compile,
+        recompute=config.recompute,
+        offload=config.offload_activations,
+        fallback_to_eager=not config.compile,
     )
 
 

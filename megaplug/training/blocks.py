@@ -13,10 +13,16 @@ from megaplug.gateskip.sampling import freezes
 from megaplug.models.fast.compiling import compile_forward
 from megaplug.models.fast.linears import bound_method
 from megaplug.models.structure import find_blocks
+from megaplug.training.offloading import Offloading
 
 
 def prepare_blocks(
-    handle: Handle, *, compile: bool, recompute: bool, fallback_to_eager: bool = False
+    handle: Handle,
+    *,
+    compile: bool,
+    recompute: bool,
+    fallback_to_eager: bool = False,
+    offload: bool = False,
 ) -> None:
     """Changes the blocks before they are sharded. Passes without gradients run as they did.
 
@@ -38,6 +44,7 @@ def prepare_blocks(
             )
     gates = handle.gates
     gathers = gates is not None and freezes(gates.config) and any(map(can_gather, gates.branches))
+    offloading = Offloading()
     for block in blocks if compile or recompute else ():
         training, is_watched = block.forward, _has_hooks_inside(block)
         if recompute and not is_watched:
@@ -46,6 +53,8 @@ def prepare_blocks(
             training = compile_forward(training, lean, fallback_to_eager, gathers=gathers)
         if recompute and is_watched:
             training = functools.partial(checkpoint, training, use_reentrant=False)
+        if offload:
+            training = offloading.around(training, is_last=block is blocks[-1])
         block.forward = _by_mode(training, block.forward)
 
 

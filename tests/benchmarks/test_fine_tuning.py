@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 @on_cpu
 @pytest.mark.parametrize("base", ["bf16", "nf4"])
 def test_our_lora_gives_trls_losses_and_other_losses_are_refused(folder, base):
-    trl, _, ours = lora.contenders(base).values()
+    trl, _, _, ours = lora.contenders(base).values()
     losses = lora.run(trl, TINY, folder, [])["losses"]
     assert lora.run(ours, TINY, folder, losses)["losses"] == pytest.approx(losses, rel=5e-3)
     with pytest.raises(WrongResultError):

@@ -66,7 +66,7 @@ def test_it_trains_sparse_and_is_scored_both_ways_and_exported_dense(job, tmp_pa
 def test_with_gates_packing_and_recomputation_two_ranks_train_as_one_does(job, tmp_path):
     keys = "+experiment=gateskip", *job, *SMALL, "export.enabled=false", "data.packing=true"
     one = run("train", tmp_path / "one", *keys, "data.packing=false").succeeded()
-    keys += "train.recompute=true", "parallel.nproc=2"
+    keys += "train.recompute=true", "train.offload_activations=true", "parallel.nproc=2"
     two = run("train", tmp_path / "two", *keys, "data.packing=false").succeeded()
     assert two.series("train/loss") == pytest.approx(one.series("train/loss"), rel=1e-3)
     packed = run("train", tmp_path / "packed", *keys).succeeded()
@@ -155,6 +155,7 @@ def test_on_a_gpu_it_is_compiled_and_captured(job, tmp_path, packing):
     keys = *job, *SMALL, "train.steps=8", "export.enabled=false", f"data.packing={packing}"
     plain = run("train", tmp_path / "plain", *keys).succeeded()
     keys += "train.compile=true", "train.cuda_graph=true", "train.recompute=true"
+    keys += ("train.offload_activations=true",)
     fast = run("train", tmp_path / "fast", *keys, gpu=True).succeeded()
     assert fast.series("train/loss") == pytest.approx(plain.series("train/loss"), rel=0.01)
     assert "does not run as a CUDA graph" not in fast.output

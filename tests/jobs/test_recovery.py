@@ -175,13 +175,34 @@ def test_in_bf16_a_recovery_of_scales_holds_no_matrix_in_fp32(tmp_path, tokenize
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("recovered_wins")
-@pytest.mark.parametrize(
-    ("dtype", "trains"), [("iq4_nl", "weights"), ("q3_k_m", "weights"), ("q3_k_m", "scales")]
-)
-def test_compiled_in_bf16_it_learns_and_packs_exactly(tmp_path, tokenizer, dtype, trains):
+def test_compiled_and_captured_frozen_layers_learn_as_trained_weights_do(
+    tmp_path, tokenizer, monkeypatch
+):
+    stretches = []
+
+    def noting(self, packed=Rounding.packed):
+        stretches.append(torch.cat([t.stretches.full_tensor().flatten() for t in self._trained()]))
+        return packed(self)
+
+    monkeypatch.setattr(Rounding, "packed", noting)
+    monkeypatch.setattr(stage, "start_with_feedback", lambda one, model, _: one.start(model))
+    folder = saved(tiny.model(**WIDE, initializer_range=0.03), tmp_path, tokenizer)
+    keys = (*SHORT, "export.dtype=q3_k_m", "export.recover_trains=scales", "train.batch_size=64")
+    keys += ("export.recover_steps=40",)
+    frozen = exported(folder, tmp_path / "frozen", *keys, "train.compile=true").summary
+    monkeypatch.setattr(Rounding, "spare_weights", lambda *_: None)
+    trained = exported(folder, tmp_path / "trained", *keys, "train.cuda_graph=false").summary
+    assert torch.cosine_similarity(*stretches, dim=0) > 0.9
+    assert frozen["export/recover_loss"] == pytest.approx(trained["export/recover_loss"], rel=0.03)
+    assert (frozen["export/method"], frozen["export/status"]) == ("recovered", CHECKED)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("recovered_wins")
+@pytest.mark.parametrize("dtype", ["iq4_nl", "q3_k_m"])
+def test_compiled_in_bf16_it_learns_and_packs_exactly(tmp_path, tokenizer, dtype):
     folder = saved(tiny.model(**WIDE, initializer_range=0.03), tmp_path, tokenizer)
     keys = (*SHORT, f"export.dtype={dtype}", "train.compile=true", "train.batch_size=64")
-    keys += (f"export.recover_trains={trains}",)
     first, last = (
         exported(folder, tmp_path / str(steps), *keys, f"export.recover_steps={steps}").summary
         for steps in (1, 150)

@@ -135,6 +135,7 @@ def run(
         ("llama", {"packed": True}),
         ("llama", {"lora": True}),
         ("llama", {"lora": True, "recompute": True}),
+        ("llama", {"compile": True, "recompute": True, "offload": True}),
         ("qwen3_moe", {}),
         ("mova", {"compile": True, "packed": True}),
     ],

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from megaplug import ChunkLossPlanConfig, GateSkipConfig, LossArguments, attach
 from megaplug.base.callback import Callback
@@ -201,3 +202,31 @@ def test_compiled_recomputation_saves_one_tensor_a_block_and_draws_the_same_drop
     assert three[0] - one[0] == 2
     assert not counters["graph_break"]
     torch.testing.assert_close(three[1], outcome(3, compile=False, recompute=False)[1])
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("gates", [None, GateSkipConfig()], ids=["plain", "gated"])
+def test_offloading_frees_the_blocks_inputs_and_changes_no_gradient(device, gates, compile):
+    def outcome(offload):
+        torch.manual_seed(0)
+        model, inputs = tiny.model(num_hidden_layers=4).to(device).train(), []
+        prepare_blocks(
+            attach(model, gateskip=gates), compile=compile, recompute=True, offload=offload
+        )
+        for block in model.model.layers[1:]:
+            block.register_forward_pre_hook(
+                lambda _, args: inputs.append(StorageWeakRef(args[0].untyped_storage()))
+            )
+        for lengths in [5, 9], [30, 4], [7, 7]:
+            inputs.clear()
+            batch = {name: value.to(device) for name, value in tiny.batch(lengths).items()}
+            loss = model(**batch, use_cache=False).loss
+            held = [not one.expired() for one in inputs]
+            if lengths == [30, 4]:  # a second pass must leave the first one's inputs alone
+                loss = loss + model(batch["input_ids"].flip(1), use_cache=False).logits.mean()
+            loss.backward()
+        return held, tiny.gradients(model)
+
+    (kept, expected), (held, gradients) = outcome(False), outcome(True)
+    assert (kept, held) == ([True] * 3, [False, False, True])
+    torch.testing.assert_close(gradients, expected)
