@@ -83,6 +83,7 @@ class Objective:
         # Told of each pass with gradients, and of its loss if it had labels.
         self.on_pass: Callable[[Tensor | None], None] = _ignore
         self.riding_weight = 1.0  # what a loop that announces no steps multiplies its losses by
+        self.loss_scale: float | None = None  # a gradient scaler's, if the loop tells it
         self._has_labels = False  # whether the pass that is running is one for our loss
 
     def install(self, model: CausalLM) -> None:
@@ -132,7 +133,8 @@ class Objective:
                 continue
             may_ride = technique.rides_on_outputs and terms.requires_grad and not chunked
             if may_ride and not torch.compiler.is_compiling():
-                output.logits, terms = carry_unless_used(output.logits, terms)
+                scale = self._scale_for(output.logits)
+                output.logits, terms = carry_unless_used(output.logits, terms, scale)
             loss = loss + terms
 
         if torch.is_grad_enabled():
@@ -156,13 +158,19 @@ class Objective:
         for technique in (one for one in self._techniques if one.rides_on_outputs):
             terms = _terms_of(technique, result, per_token, per_batch, values)
             if terms is not None and terms.requires_grad:
-                hidden = carry(hidden, terms * self.riding_weight)
+                hidden = carry(hidden, terms * self.riding_weight, self._scale_for(hidden))
                 values[LOSS] = terms + values.get(LOSS, 0)
         self.sums.add({_OTHER + name: value for name, value in values.items()})
         if isinstance(output, tuple):
             return hidden, *output[1:]
         output[next(iter(output))] = hidden
         return output
+
+    def _scale_for(self, output: Tensor) -> float | None:
+        """Only a loop in fp16 has use for a gradient scaler."""
+        kind = output.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else output.dtype
+        return self.loss_scale or (None if dtype == torch.float16 else 1.0)
 
     def end_step(self) -> tuple[Tensor, DeviceMetrics]:
         """Returns whether the step had targets and a finite loss on all ranks, and its metrics."""

@@ -105,8 +105,8 @@ class TrainerCallback(transformers.TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         """Under a trainer's own loss, the gates' terms are scaled as that loss will be."""
         scaler = getattr(parts["optimizer"], "scaler", None)
-        scale = 1.0 if scaler is None else scaler.get_scale()
-        self.handle.objective.riding_weight = scale / args.gradient_accumulation_steps
+        self.handle.objective.loss_scale = 1.0 if scaler is None else scaler.get_scale()
+        self.handle.objective.riding_weight = 1 / args.gradient_accumulation_steps
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         gates = self.handle.gates

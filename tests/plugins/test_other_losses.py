@@ -6,6 +6,7 @@ import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from megaplug import attach, load, save
+from megaplug.errors import TrainingError
 from tests import tiny
 
 GATES = {"mask_in_training": True, "budget_warmup_steps": 0, "sparsity_lambda": 0.5}
@@ -125,3 +126,22 @@ def test_gates_that_share_a_bf16_unit_choose_as_they_do_in_their_own(one_rank):
     (logits, gradient), (expected, expected_gradient) = run(False), run(True)
     assert torch.equal(logits, expected)
     torch.testing.assert_close(gradient, expected_gradient, atol=1e-6, rtol=1e-2)
+
+
+@pytest.mark.parametrize("loss", ["without labels", "ignoring the loss"])
+def test_in_fp16_the_gates_terms_need_the_scalers_scale(loss):
+    def gates_gradient(loss, told):
+        handle, batch = attached(GATES), BATCHES[0]
+        handle.objective.loss_scale = told
+        with torch.autocast("cpu", torch.float16):
+            value = loss(handle.model, batch)
+        (64 * value).backward()
+        return handle.gates.bias.grad
+
+    def own(model, batch):
+        return TARGETS / 23 * LOSSES[loss](model, batch)  # the first batch's own mean
+
+    expected = gates_gradient(lambda model, batch: model(**batch).loss, None)
+    torch.testing.assert_close(gates_gradient(own, 64), expected, rtol=0.02, atol=0.02)
+    with pytest.raises(TrainingError, match="In fp16"):
+        gates_gradient(own, None)

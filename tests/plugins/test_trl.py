@@ -178,3 +178,13 @@ def test_on_a_gpu_the_trainers_fsdp_trains_the_gates_in_bf16(model_path, tmp_pat
 def test_an_example_runs_as_a_script(model_path, tmp_path, name):
     script(EXAMPLES / f"{name}.py", model_path, cwd=tmp_path).succeeded()
     assert megaplug.load(tmp_path / "outputs" / name / "model").gateskip.budget == 0.8
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_gates_penalty_survives_a_gradient_scaler(model_path, tmp_path):
+    gates = {"gateskip": {"sparsity_lambda": 30, "budget_warmup_steps": 0}}
+    trainer = trainers.trainer_of("sft", model_path, tmp_path, gates, use_cpu=False, fp16=True)
+    before = trainer.model.gateskip.bias.detach().cpu().clone()
+    trainer.train()
+    assert trainer.accelerator.scaler.get_scale() > 1000
+    assert (trainer.model.gateskip.bias.cpu() < before).all()
