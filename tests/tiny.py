@@ -43,6 +43,8 @@ _SHAPES = {
     "qwen2": _LLAMA,
     "phi3": _LLAMA,
     "olmo2": _LLAMA,
+    "olmo3": {**_LLAMA, "num_hidden_layers": 4},
+    "phimoe": {**_LLAMA, "num_local_experts": 4},
     "gpt_oss": {**_LLAMA, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gemma": {**_LLAMA, "head_dim": 16},
     "gemma3_text": {**_LLAMA, "head_dim": 16},

@@ -5,12 +5,12 @@ module, by turning its adapters off. What the gates have learned since is then t
 """
 
 import sys
-import traceback
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
+from megaplug.base.callers import frames_of
 from megaplug.gateskip.forward_state import ForwardState
 from megaplug.gateskip.hooks import GateInputs
 from megaplug.models.shards import gathered
@@ -42,5 +42,4 @@ class Reference:
 @torch.compiler.disable
 def _trl_precomputes() -> bool:
     """Without adapters, TRL may run the model itself before training, and tells it nothing."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(frame.f_code.co_name == "compute_ref_log_probs" for frame in frames)
+    return bool(frames_of("compute_ref_log_probs"))

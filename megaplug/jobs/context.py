@@ -138,7 +138,7 @@ def check_seq_len(seq_len: int, meta_model: CausalLM, whose: str = "model") -> N
     if (limit := max_positions(meta_model)) is not None and seq_len > limit:
         raise ConfigError(
             f"data.seq_len cannot be {seq_len}. Allowed: at most the {whose}'s context, {limit}."
-            + advice_for(seq_len, limit, meta_model.config) * (whose == "model")
+            + advice_for(seq_len, meta_model.config) * (whose == "model")
         )
 
 
@@ -151,7 +151,7 @@ def check_extension(seq_len: int, arguments: ModelArguments) -> None:
     if getattr(saved, ROPE, None) and seq_len > (limit := getattr(saved, CONTEXT)):
         raise ConfigError(
             f"data.seq_len cannot be {seq_len}: model.{CONTEXT} alone does not extend the model's "
-            f"context of {limit}.{advice_for(seq_len, limit, saved)}"
+            f"context of {limit}.{advice_for(seq_len, saved)}"
         )
 
 

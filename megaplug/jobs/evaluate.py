@@ -58,7 +58,7 @@ def evaluate(context: JobContext, handle: Handle, sequences: Scored, reporter: R
     result = score_held_out(context, handle, sequences)
     metrics = {**result.named("eval/perplexity"), "eval/tokens": result.tokens}
     if context.is_sparse:
-        with backends.using(handle.model, native_sparse.PADDED):
+        with backends.using(handle.model, native_sparse.OWN_BATCHES):
             metrics["eval/perplexity_sparse"] = score_held_out(
                 context, handle, sequences
             ).perplexity

@@ -90,7 +90,8 @@ def _export_folder(
     # A folder that is to be in bf16 need not be held in fp32, where the device computes in bf16.
     saved = DTYPES.get(context.job.train.save_dtype) or load_config(context.job.model).dtype
     dtype = context.dtype if saved == context.dtype else torch.float32
-    model = load_model(form.arguments, context.tokenizer, dtype, "eager")
+    attention = "eager" if context.attention == "eager" else "sdpa"  # flash cannot run in fp32
+    model = load_model(form.arguments, context.tokenizer, dtype, attention)
     form.apply_to(model)
     if form.removed_layers:
         remove_layers(model, form.removed_layers)

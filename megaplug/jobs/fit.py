@@ -16,6 +16,7 @@ from megaplug.jobs import gates, synthetic_data
 from megaplug.jobs.evaluate import score_held_out, scores_before_training
 from megaplug.jobs.prepare import PreparedJob
 from megaplug.jobs.stored_config import config_to_store, environment_digests
+from megaplug.kernels.sparse_attention import DENSE
 from megaplug.launch import signals
 from megaplug.models.fast import backends, native_sparse
 from megaplug.models.flops import training_flops
@@ -103,14 +104,14 @@ def _start(prepared: PreparedJob, handle: Handle) -> Metrics:
 def _callbacks(prepared: PreparedJob, handle: Handle) -> list[Callback]:
     job, folder, model = prepared.context.job, prepared.context.folder, handle.model
     steps, first_step, rank = job.train.length, prepared.resume.step, distributed.rank()
-    lengths = prepared.data.train.lengths
-    pairs, attention = lengths.astype(float) ** 2, model.config._attn_implementation
+    lengths, attention = (
+        prepared.data.train.lengths.astype(float),
+        model.config._attn_implementation,
+    )
+    pattern = DENSE
     if prepared.context.is_sparse:
-        unseen = (lengths.astype(float) - native_sparse.pattern_of(model.config).dense_length).clip(
-            0
-        )
-        pairs, attention = pairs - unseen**2, native_sparse.PADDED
-    flops = training_flops(model, float(pairs.sum() / lengths.sum()))
+        pattern, attention = native_sparse.pattern_of(model.config), native_sparse.OWN_BATCHES
+    flops = training_flops(model, float(2 * pattern.pairs_in(lengths).sum() / lengths.sum()))
     callbacks: list[Callback] = [Speed(flops, model.device), FrozenHeap()]
     if (traced := job.train.profile_steps) and rank == 0 and first_step < steps:
         callbacks.append(Profiler(folder.trace, traced, steps, model.device, first_step))

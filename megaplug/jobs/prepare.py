@@ -184,7 +184,7 @@ def _announce(context: JobContext, data: TrainingData, ranks: int, meta_model: C
     if context.is_sparse:
         seen, lengths = pattern_of(meta_model.config).dense_length, data.train.lengths
         log.info(
-            "With native-sparse attention a token sees up to %s keys. %.0f%% of them have more.",
+            "With native-sparse, a token sees up to %s keys, so %.0f%% of tokens skip some.",
             *(f"{seen:,}", 100 * (lengths - seen).clip(min=0).sum() / lengths.sum()),
         )
     if job.model.from_scratch:

@@ -12,6 +12,8 @@ by that slot's number. `starts` has, for each token, the place where its documen
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -28,6 +30,10 @@ class Pattern(NamedTuple):
     def dense_length(self) -> int:
         """So many tokens of a document have no more earlier blocks than they may see."""
         return self.window + (self.blocks + 1) * self.block_size
+
+    def pairs_in(self, lengths: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+        """About how many scores a head computes in documents of these lengths."""
+        return np.asarray(lengths**2 - (lengths - self.dense_length).clip(0) ** 2) / 2
 
 
 def window_starts(starts: Tensor, pattern: Pattern) -> Tensor:
@@ -84,10 +90,11 @@ class Chooser:
         whole document anyway gets NO_BLOCK."""
         lows, highs, pattern = self._lows[span], self._highs[span], self._pattern
         slots = min(span.stop // pattern.block_size, len(self.block_starts))
-        scores = score(query[span], self._pooled, lows, highs, slots, scale)
-        best = best_of(scores, pattern.blocks)
-        first = (lows - 1).int()[:, None, None].expand(-1, best.shape[1], 1)
-        return torch.cat([first, best], 2).masked_fill_((highs < lows)[:, None, None], NO_BLOCK)
+        chosen = [(lows - 1).int()[:, None, None].expand(-1, self._pooled.shape[2], 1)]
+        if pattern.blocks:
+            scores = score(query[span], self._pooled, lows, highs, slots, scale)
+            chosen.append(best_of(scores, pattern.blocks))
+        return torch.cat(chosen, 2).masked_fill_((highs < lows)[:, None, None], NO_BLOCK)
 
 
 def spans_of(start: int, stop: int, most: int) -> list[slice]:

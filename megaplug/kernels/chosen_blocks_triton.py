@@ -23,6 +23,7 @@ FORWARD = {64: (64, 4, 5), 128: (64, 4, 3)}
 BACKWARD = {64: (64, 8, 5), 128: (32, 8, 3)}
 MERGED_ROWS = 16
 WAVES = 1  # of programs, at least, however few blocks the queries agree on
+MOST_PARTS = 4  # of a block's visits, since each has fp32 totals for the whole row
 
 
 @triton.jit
@@ -196,7 +197,8 @@ class Blocks(NamedTuple):
     def parts(self, choices: int) -> int:
         """Into how many a block's visits are dealt. A block may get one from every query, and the
         device should not have to wait for that."""
-        return -(-WAVES * limits(self.key.device)[0] // (self.key.shape[1] * choices))
+        wanted = -(-WAVES * limits(self.key.device)[0] // (self.key.shape[1] * choices))
+        return min(wanted, MOST_PARTS)
 
     def arguments(self, chosen: Tensor) -> tuple[object, ...]:
         """With the places in `chosen` sorted by block, and each block's bounds among them."""

@@ -14,7 +14,7 @@ from megaplug.kernels.block_choice import Chooser, Pattern, block_starts, spans_
 from megaplug.kernels.block_choice_triton import launch_best, launch_scores
 from megaplug.kernels.chosen_blocks_triton import Blocks
 
-PARTIAL_BYTES = 2**31  # of one span's visits. Their places must also fit in an int32.
+SPAN_BYTES = 2**31  # for a span's scores or partial results, whose places must fit an int32
 
 
 def launch_forward(
@@ -29,7 +29,7 @@ def launch_forward(
     chosen = starts.new_empty(batch, length, key.shape[2], pattern.blocks + 1)
     for row in range(batch if length > pattern.dense_length else 0):
         chooser = Chooser(key[row], starts[row], pattern)
-        for span in _spans(query, pattern):
+        for span in _spans(query, key, pattern):
             chosen[row, span] = chooser.choose(query[row], span, scale, launch_scores, launch_best)
             earlier = chooser.block_starts[: span.stop // pattern.block_size]
             chosen_blocks_triton.launch_forward(
@@ -65,7 +65,7 @@ def launch_backward(
         size = pattern.block_size
         blocks = Blocks(key[row], value[row], block_starts(starts[row], size), size)
         totals = chosen_blocks_triton.new_totals(blocks, pattern.blocks + 1)
-        for span in _spans(query, pattern):
+        for span in _spans(query, key, pattern):
             chosen_blocks_triton.launch_backward(
                 blocks._replace(starts=blocks.starts[: span.stop // size]),
                 *(chosen[row, span], query[row, span], gradient[row, span]),
@@ -82,6 +82,7 @@ def _windows(starts: Tensor, pattern: Pattern) -> Tensor:
     return (window_starts(starts, pattern) + rows * starts.shape[1]).flatten()
 
 
-def _spans(query: Tensor, pattern: Pattern) -> list[slice]:
-    most = PARTIAL_BYTES // (query[0, 0].nbytes * (pattern.blocks + 1))
-    return spans_of(pattern.dense_length, query.shape[1], max(most, 1))
+def _spans(query: Tensor, key: Tensor, pattern: Pattern) -> list[slice]:
+    (_, length, key_heads, _), visits = key.shape, query[0, 0].nbytes * (pattern.blocks + 1)
+    scores = 4 * key_heads * (length // pattern.block_size)
+    return spans_of(pattern.dense_length, length, max(SPAN_BYTES // max(visits, scores), 1))

@@ -5,9 +5,10 @@ nor its callbacks which, so the answer is read from the arguments of its running
 """
 
 import sys
-import traceback
 
 import torch
+
+from megaplug.base.callers import frames_of
 
 
 def trainer_wants_logits() -> bool:
@@ -16,8 +17,5 @@ def trainer_wants_logits() -> bool:
 
 @torch.compiler.disable
 def _is_asked() -> bool:
-    return any(
-        frame.f_code.co_name == "prediction_step"
-        and not frame.f_locals.get("prediction_loss_only", True)
-        for frame, _ in traceback.walk_stack(None)
-    )
+    steps = frames_of("prediction_step")
+    return any(not step.f_locals.get("prediction_loss_only", True) for step in steps)

@@ -121,7 +121,7 @@ def training_kernels(handle: Handle, packing: bool, sparse: bool = False) -> Ite
         for model in handle.model, *handle.frozen_models:
             attention = backends.PACKED if packing else None
             if sparse and hasattr(model.config, native_sparse.KEY):
-                attention = native_sparse.PADDED
+                attention = native_sparse.OWN_BATCHES
             stack.enter_context(backends.using(model, attention))
             stack.enter_context(backends.right_padded(model))
         yield

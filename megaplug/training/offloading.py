@@ -27,13 +27,15 @@ class Offloading:
         buffers: list[Tensor] = []  # a graph may still use one that has become too small
         waiting: WeakSet[_Input] = WeakSet()  # for its backward pass, in the block's buffer
 
-        def pack(place: tuple[int, int], tensor: Tensor) -> Any:
+        def pack(place: tuple[int, int], has_gradient: bool, tensor: Tensor) -> Any:
             if place != (tensor.data_ptr(), tensor.numel()) or not tensor.is_contiguous():
                 return tensor.detach()
             self._stream = self._stream or torch.get_device_module(tensor.device).Stream()
             earlier, self._latest = self._latest, None
             if earlier is not None:
                 earlier.forget()
+            if not has_gradient:  # the earlier block has no backward pass, to wait for its input
+                earlier = None
             if is_last or waiting:
                 return _Input(tensor.detach(), None, earlier, self._stream)
             if not buffers or len(buffers[-1]) < tensor.nbytes:
@@ -48,7 +50,9 @@ class Offloading:
 
         def run(*args: Any, **kwargs: Any) -> Any:
             hidden = args[0] if args else kwargs["hidden_states"]
-            packing = functools.partial(pack, (hidden.data_ptr(), hidden.numel()))
+            packing = functools.partial(
+                pack, (hidden.data_ptr(), hidden.numel()), hidden.requires_grad
+            )
             with torch.autograd.graph.saved_tensors_hooks(packing, _unpack):
                 return forward(*args, **kwargs)
 

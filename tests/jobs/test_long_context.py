@@ -9,11 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import megaplug
+from megaplug import ModelArguments
 from megaplug.errors import ConfigError, UnsupportedModelError
 from megaplug.jobs import train
 from megaplug.jobs.prepare import prepare_training
 from megaplug.jobs.recovery import texts
 from megaplug.kernels import sparse_attention
+from megaplug.models.fast import backends
+from megaplug.models.io.loading import load_config
 from megaplug.reporting.run_folder import RunFolder
 from tests import tiny
 from tests.commands import compose, run
@@ -63,16 +66,16 @@ def test_it_trains_sparse_and_is_scored_both_ways_and_exported_dense(job, tmp_pa
     assert again["eval/perplexity_sparse"] == pytest.approx(summary["eval/perplexity_sparse"])
 
 
-def test_with_gates_packing_and_recomputation_two_ranks_train_as_one_does(job, tmp_path):
-    keys = "+experiment=gateskip", *job, *SMALL, "export.enabled=false", "data.packing=true"
-    one = run("train", tmp_path / "one", *keys, "data.packing=false").succeeded()
-    keys += "train.recompute=true", "train.offload_activations=true", "parallel.nproc=2"
-    two = run("train", tmp_path / "two", *keys, "data.packing=false").succeeded()
-    assert two.series("train/loss") == pytest.approx(one.series("train/loss"), rel=1e-3)
-    packed = run("train", tmp_path / "packed", *keys).succeeded()
-    assert packed.summary["eval/perplexity_sparse"] == pytest.approx(
-        one.summary["eval/perplexity_sparse"], rel=0.1
+@pytest.mark.parametrize("packing", ["false", "true"])
+def test_with_gates_and_recomputation_two_ranks_train_as_one_does(job, tmp_path, packing):
+    keys = "+experiment=gateskip", *job, "export.enabled=false", f"data.packing={packing}"
+    split = "train.recompute=true", "train.offload_activations=true", "parallel.nproc=2"
+    dense, one, two = (
+        run("train", tmp_path / str(number), *keys, *more).succeeded().series("train/loss")
+        for number, more in enumerate([(), SMALL, SMALL + split])
     )
+    assert two == pytest.approx(one, rel=1e-4)
+    assert one != pytest.approx(dense, rel=1e-3)
 
 
 def test_a_run_is_not_resumed_with_the_other_attention(job, tmp_path):
@@ -93,20 +96,28 @@ class Largest(TorchDispatchMode):
         return result
 
 
-def test_no_stage_makes_a_tensor_of_all_pairs_of_tokens(tmp_path, tokenizer, monkeypatch):
+@pytest.mark.parametrize("window", [None, 64])
+def test_no_stage_makes_a_tensor_of_all_pairs_of_tokens(tmp_path, tokenizer, monkeypatch, window):
     length, text = 2048, tmp_path / "text.jsonl"
-    tiny.model(num_hidden_layers=1, max_position_embeddings=length).save_pretrained(tmp_path / "m")
+    shape = {"num_hidden_layers": 1, "max_position_embeddings": length, "sliding_window": window}
+    tiny.model("mistral", **shape).save_pretrained(tmp_path / "m")
     tokenizer.save_pretrained(tmp_path / "m")
     documents = (tiny.address(number)[: 6000 + 100 * number] for number in range(2, 9))
     text.write_text("".join(json.dumps({"text": one}) + "\n" for one in documents))
     monkeypatch.setattr(sparse_attention, "REFERENCE_SPAN", 128)
     monkeypatch.setattr(texts, "LONGEST", 512)
+    monkeypatch.setattr(backends, "LONGEST_MASKED", 256)
     keys = *job_of(tmp_path / "m", text), *SMALL, f"data.seq_len={length}", "train.steps=2"
-    keys += "export.dtype=q4_0", "export.check=false", "gateskip.calibration_rows=2"
+    keys += (
+        "export.dtype=q4_0",
+        f"export.format={'hf' if window else 'gguf'}",
+        "export.check=false",
+        "gateskip.calibration_rows=2",
+    )
     (tmp_path / "run").mkdir()
     with Largest() as largest:
         train.run(compose(*keys, "data.held_out_share=0.3", "eval.every=2"), tmp_path / "run")
-    assert (tmp_path / "run/model.gguf").exists()
+    assert "export/perplexity" in json.loads((tmp_path / "run/summary.json").read_text())
     assert length * 64 < largest.elements < length**2
 
 
@@ -114,7 +125,7 @@ def test_no_stage_makes_a_tensor_of_all_pairs_of_tokens(tmp_path, tokenizer, mon
     ("kind", "keys", "reason"),
     [
         ("gemma3_text", {"head_dim": 256}, "up to 128"),
-        ("lfm2", {}, "do not meet only in"),
+        ("lfm2", {}, "convolutional"),
         ("deepseek_v3", {"v_head_dim": 8}, "must have the same number"),
         ("llama", {"attention_dropout": 0.1}, "dropout"),
     ],
@@ -147,6 +158,35 @@ def test_scaled_rope_extends_the_context_as_far_as_llama_cpp(job, tmp_path, kind
     assert config.max_position_embeddings == fields["llama.context_length"].contents() == 768
     assert config.rope_parameters.get("original_max_position_embeddings", 256) == 256
     assert fields["llama.rope.scaling.factor"].contents() == 3
+
+
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("saved", "asked", "outcome"),
+    [
+        (LINEAR, LINEAR, 256),
+        (LINEAR, {"factor": 8}, 512),
+        (LLAMA3, {"factor": 16.0}, 512),
+        (LLAMA3, {"rope_type": "yarn", "factor": 4.0}, "would replace the llama3"),
+        ({}, {"rope_type": "yran", "factor": 4.0}, "rope_type cannot be 'yran'"),
+        ({}, {"rope_type": "yarn", "factor": 0.5}, "at least 1"),
+        ({}, {"factor": 2}, "needs a rope_type"),
+    ],
+    ids=str,
+)
+def test_the_context_grows_as_the_factor_does(tmp_path, saved, asked, outcome):
+    rope = {"rope_type": "default", "rope_theta": 1e4} | saved
+    tiny.model(rope_parameters=rope).save_pretrained(tmp_path)
+    arguments = ModelArguments(str(tmp_path), extra={"rope_parameters": asked})
+    if isinstance(outcome, int):
+        assert load_config(arguments).max_position_embeddings == outcome
+    else:
+        with pytest.raises(ConfigError, match=outcome):
+            load_config(arguments)
 
 
 @pytest.mark.gpu

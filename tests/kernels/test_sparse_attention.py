@@ -138,6 +138,7 @@ def test_the_kernels_score_blocks_as_the_reference_does(device):
         ([[3, 290]], (3, 1), 80, Pattern(32, 32, 3, 16)),
         ([[30, 560]], (1, 1), 32, Pattern(128, 128, 1, 16)),
         ([[700]], (2, 1), 128, Pattern(128, 128, 2, 16)),
+        ([[150]], (2, 1), 64, SMALL._replace(blocks=0)),
         ([[5, 400]], (2, 1), 64, Pattern(64, 128, 1, 16)),
     ],
     ids=str,
@@ -147,7 +148,7 @@ def test_the_kernels_give_the_references_result_and_gradients(
 ):
     from megaplug.kernels import sparse_attention_triton
 
-    monkeypatch.setattr(sparse_attention_triton, "PARTIAL_BYTES", 2**17)  # several spans
+    monkeypatch.setattr(sparse_attention_triton, "SPAN_BYTES", 2**17)  # several spans
     starts = starts_of(*rows)
     # The means of such keys are exact in any dtype, so both sides choose the same blocks.
     query, key, value = (part.to(**half_on(device)) for part in drawn(starts, heads, size))

@@ -17,6 +17,7 @@ from megaplug.config import OptimConfig, ThrottleConfig
 from megaplug.data.batches import micro_batches, packed_micro_batches
 from megaplug.data.packing import Packs
 from megaplug.energy.monitor import PowerMonitor
+from megaplug.training import offloading
 from megaplug.training.acceleration import training_kernels
 from megaplug.training.blocks import prepare_blocks
 from megaplug.training.callbacks.speed import Speed
@@ -230,3 +231,16 @@ def test_offloading_frees_the_blocks_inputs_and_changes_no_gradient(device, gate
     (kept, expected), (held, gradients) = outcome(False), outcome(True)
     assert (kept, held) == ([True] * 3, [False, False, True])
     torch.testing.assert_close(gradients, expected)
+
+
+def test_offloading_fetches_no_input_that_no_backward_pass_will_wait_for(monkeypatch):
+    copies, model = [], tiny.model(num_hidden_layers=4).train()
+    copy = offloading._Input._copy
+    monkeypatch.setattr(offloading._Input, "_copy", lambda *given: copies.append(copy(*given)))
+    for frozen in model.model.embed_tokens, model.model.layers[0]:
+        frozen.requires_grad_(False)
+    prepare_blocks(attach(model), compile=False, recompute=True, offload=True)
+    loss = model(**tiny.batch([9]), use_cache=False).loss
+    copies.clear()
+    loss.backward()
+    assert len(copies) == 2  # the last block's input never left

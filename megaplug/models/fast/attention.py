@@ -39,13 +39,13 @@ def check_sparse(meta_model: CausalLM, training: bool) -> None:
     """Refuses a model that native-sparse cannot serve, by trying a row that is long enough."""
     if not backends.mixes_by_attention_alone(meta_model):
         raise native_sparse.unsupported(
-            f"in {type(meta_model).__name__}, tokens do not meet only in plain causal attention "
-            "whose kernel can be replaced"
+            f"{type(meta_model).__name__} has recurrent, convolutional or chunked layers, or "
+            "attention that transformers cannot run as sdpa through its AttentionInterface"
         )
     length = native_sparse.pattern_of(meta_model.config).dense_length + 1
     ids = torch.zeros(1, length, dtype=torch.int64, device="meta")
     try:
-        with evaluating(meta_model), backends.using(meta_model, native_sparse.PADDED):
+        with evaluating(meta_model), backends.using(meta_model, native_sparse.OWN_BATCHES):
             meta_model.train(training)(input_ids=ids, attention_mask=ids + 1, use_cache=False)
     except UnsupportedModelError:
         raise

@@ -16,6 +16,7 @@ from transformers.masking_utils import sdpa_mask
 
 from megaplug.base.causal_lm import CausalLM
 from megaplug.errors import UnsupportedModelError
+from megaplug.kernels.block_choice import spans_of
 from megaplug.kernels.packed_attention import HEAD_LIMIT, HEAD_STEP, packed_attention
 from megaplug.kernels.support import is_supported, is_supported_in_graph
 from megaplug.kernels.token_attention import token_attention
@@ -27,6 +28,7 @@ DECODING = "megaplug_decoding"
 # On an attention module whose gate skips: a function that gives (batch,) zeros for the skipped
 # sequences, or False if the host knows that all are.
 KEPT_TOKENS = "kept_tokens"
+LONGEST_MASKED = 4096  # queries
 
 
 def mixes_by_attention_alone(model: CausalLM) -> bool:
@@ -72,7 +74,9 @@ def right_padded(model: CausalLM) -> Iterator[None]:
 def _padded_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> Any:
-    """In fp32 on a GPU, the only kernel for heads that share their keys stores every score."""
+    if attention_mask is not None and attention_mask.ndim == 1:
+        return _sliding_attention(module, query, key, value, len(attention_mask), kwargs)
+    # In fp32 on a GPU, the only kernel for heads that share their keys stores every score.
     if query.is_cuda and query.dtype == torch.float32 and attention_mask is None:
         group = query.shape[1] // key.shape[1]
         key, value = (part.repeat_interleave(group, 1) for part in (key, value))
@@ -81,10 +85,37 @@ def _padded_attention(
     return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
 
 
+def _sliding_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, window: int, kwargs: Any
+) -> Any:
+    places, pieces = torch.arange(query.shape[2], device=query.device), []
+    for span in spans_of(0, len(places), LONGEST_MASKED):
+        seen = slice(max(span.start - window + 1, 0), span.stop)
+        gaps = places[span, None] - places[seen]
+        parts, mask = (
+            (query[:, :, span], key[:, :, seen], value[:, :, seen]),
+            (gaps >= 0) & (gaps < window),
+        )
+        pieces.append(sdpa_attention_forward(module, *parts, mask[None, None], **kwargs)[0])
+    return torch.cat(pieces, 1), None
+
+
+def _padded_mask(**arguments: Any) -> Tensor | None:
+    """On a long row, a sliding window goes a span at a time. Its mask is then only its length."""
+    window, length = arguments.get("local_size"), arguments["kv_length"]
+    if (
+        window
+        and arguments.get("allow_is_causal_skip")
+        and length > max(window, 2 * LONGEST_MASKED)
+    ):
+        return torch.ones(window, dtype=torch.bool, device=arguments["device"])
+    return _right_padded_mask(**arguments)
+
+
 def _right_padded_mask(**arguments: Any) -> Tensor | None:
     """No real token sees the padding on its right, so plain causal attention needs no mask."""
     window, causal = arguments.get("local_size"), arguments.get("allow_is_causal_skip")
-    if causal and (window is None or arguments["kv_length"] < window):
+    if causal and (window is None or arguments["kv_length"] <= window):
         return None
     if causal:  # with the padding hidden, a window could leave a query nothing to attend to
         arguments |= {"allow_is_causal_skip": False, "attention_mask": None}
@@ -138,6 +169,6 @@ def _decoding_attention(
 AttentionInterface.register(PACKED, _packed_attention)
 AttentionMaskInterface.register(PACKED, _right_padded_mask)
 AttentionInterface.register(PADDED, _padded_attention)
-AttentionMaskInterface.register(PADDED, _right_padded_mask)
+AttentionMaskInterface.register(PADDED, _padded_mask)
 AttentionInterface.register(DECODING, _decoding_attention)
 AttentionMaskInterface.register(DECODING, sdpa_mask)

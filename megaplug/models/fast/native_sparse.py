@@ -1,7 +1,8 @@
 """Offers native-sparse attention to transformers, under that name. Importing this registers it.
 
 A mask over all pairs of tokens would not fit a long row. So the mask that a layer gets is only
-(batch, seq) marks, and a pass that continues from a cache is left to sdpa.
+(batch, seq) marks, or (batch, 1, seq) if the layer has a sliding window. A pass that continues from
+a cache is left to sdpa.
 """
 
 import itertools
@@ -10,11 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from megaplug.base.callers import frames_of
 from megaplug.config.checking import section
 from megaplug.config.native_sparse import NativeSparseConfig
 from megaplug.errors import ConfigError, UnsupportedModelError
@@ -22,11 +24,13 @@ from megaplug.kernels.block_choice import Pattern
 from megaplug.kernels.sparse_attention import DENSE, HEAD_LIMIT, sparse_attention
 
 NAME = "native-sparse"
-PADDED = "megaplug_sparse_rows"  # for our trainer, whose padding is on the right and needs no mask
+OWN_BATCHES = (
+    "megaplug_sparse"  # the same for ours, whose padding is on the right and needs no mask
+)
 KEY = "native_sparse"  # of the model's config
 _PADDING, _TOKEN, _OPENING = range(3)
 _EXTRAS = {
-    "dropout": "dropout, which model.attention_dropout=0 turns off",
+    "dropout": "dropout. Set the config's attention_dropout, or GPT-2's attn_pdrop, to 0",
     "softcap": "a soft cap",
     "s_aux": "learned sinks",
     "position_bias": "a position bias",
@@ -40,7 +44,9 @@ def is_ours(name: str) -> bool:
 
 def pattern_of(config: Any, changes: Mapping[str, int] | None = None) -> Pattern:
     """That of a model's config, checked."""
-    saved = section(KEY, NativeSparseConfig, getattr(config, KEY, None) or {})
+    if not isinstance(keys := getattr(config, KEY, None) or {}, Mapping):
+        raise ConfigError(f"{KEY} cannot be {keys!r}. Allowed: a dict.")
+    saved = section(KEY, NativeSparseConfig, keys)
     pattern = Pattern(**saved.given() | dict(changes or {}))
     if pattern.window % pattern.block_size:
         raise ConfigError(
@@ -52,35 +58,55 @@ def pattern_of(config: Any, changes: Mapping[str, int] | None = None) -> Pattern
 
 def set_pattern(config: Any, changes: NativeSparseConfig) -> None:
     """Whole, so that the model is saved with it, whatever a later release's defaults are."""
-    setattr(config, KEY, pattern_of(config, changes.given())._asdict())
+    try:
+        setattr(config, KEY, pattern_of(config, changes.given())._asdict())
+    except ConfigError as error:
+        raise ConfigError(f"model.{error}") from None
 
 
 def unsupported(reason: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"native-sparse cannot serve this model: {reason}.")
 
 
-def _check_mask(arguments: Mapping[str, Any]) -> None:
-    pattern_of(config := arguments["config"])
-    if arguments.get("local_size") not in (None, getattr(config, "sliding_window", None)):
+def _checked_marks(real: Tensor | None, opens: bool, arguments: Mapping[str, Any]) -> Tensor | None:
+    """`real` marks the tokens that are not padding. `opens` has the mask say where documents do."""
+    config, window = arguments["config"], arguments.get("local_size")
+    if not torch.compiler.is_compiling():
+        pattern_of(config)
+    if window not in (None, getattr(config, "sliding_window", None)):
         raise unsupported("its attention is chunked")
     if arguments.get("use_vmap") or "allow_is_bidirectional_skip" in arguments:
         raise unsupported("its mask is not plainly causal")
+    batch, length, device = (arguments[key] for key in ("batch_size", "kv_length", "device"))
+    slides = window is not None and window < length
+    if real is None and not opens and not slides:
+        return None
+    marks = torch.full((batch, length), _TOKEN, device=device)
+    if opens:  # a token opens a document if it may not see the one before it
+        rows, places = (torch.arange(count, device=device) for count in (batch, length))
+        pairs = rows[:, None], rows[:1], places[None], (places[None] - 1).clamp(min=0)
+        marks = marks.where(arguments["mask_function"](*pairs), _OPENING)
+    if real is not None:
+        marks = marks.where(real.flatten(1)[:, -length:].bool(), _PADDING)
+    return marks[:, None] if slides else marks
 
 
-def _marks(**arguments: Any) -> Any:
+def _mask(**arguments: Any) -> Any:
     if not is_ours(NAME):
         return None  # as for any kernel that has no mask function
-    _check_mask(arguments)
-    batch, length, real = (arguments[key] for key in ("batch_size", "kv_length", "attention_mask"))
-    if arguments["q_length"] != length:
+    if arguments["q_length"] != arguments["kv_length"]:
         return sdpa_mask(**arguments)
-    if real is None and arguments.get("allow_is_causal_skip", True):
-        return None
-    rows, places = (torch.arange(count, device=arguments["device"]) for count in (batch, length))
-    # A token opens a document if it may not see the one before it.
-    pairs = rows[:, None], rows[:1], places[None], (places[None] - 1).clamp(min=0)
-    marks = torch.where(arguments["mask_function"](*pairs), _TOKEN, _OPENING).expand(batch, -1)
-    return marks if real is None else marks.where(real[:, -length:], _PADDING)
+    may_be_packed = not arguments.get("allow_is_causal_skip", True)
+    return _checked_marks(arguments["attention_mask"], may_be_packed, arguments)
+
+
+def _is_generating(kwargs: Mapping[str, Any]) -> bool:
+    """Not every model tells its attention that it fills a cache."""
+    if torch.is_grad_enabled():
+        return False
+    if kwargs.get("use_cache") or torch.compiler.is_compiling():
+        return bool(kwargs.get("use_cache"))
+    return any(isinstance(f.f_locals.get("self"), GenerationMixin) for f in frames_of("generate"))
 
 
 def _attention(
@@ -89,13 +115,21 @@ def _attention(
     """(batch, heads, seq, size) each."""
     _check_call(module, query, key, value, kwargs)
     marks, length = attention_mask, query.shape[2]
-    pattern = Pattern(**getattr(module.config, KEY, None) or {})
-    if kwargs.get("use_cache") and not torch.is_grad_enabled():  # the prompt of a generation
-        pattern = DENSE
-    if length != key.shape[2] or (marks is not None and marks.ndim != 2):
-        if length == key.shape[2] > pattern.dense_length:
-            raise unsupported("it is given a mask over all pairs of tokens")
+    if length != key.shape[2]:
         return sdpa_attention_forward(module, query, key, value, marks, **kwargs)
+    config: Any = module.config
+    saved = getattr(config, KEY, None) or {}
+    pattern = Pattern(**{name: size for name, size in saved.items() if size is not None})
+    pattern = DENSE if _is_generating(kwargs) else pattern
+    if marks is not None and marks.ndim == 4:
+        if length > pattern.dense_length:
+            raise UnsupportedModelError(
+                "native-sparse cannot take a mask over all pairs of tokens, from you or from the "
+                "model. Mark padding by a (batch, seq) mask, and documents by position_ids."
+            )
+        return sdpa_attention_forward(module, query, key, value, marks, **kwargs)
+    if slides := marks is not None and marks.ndim == 3:
+        marks = marks[:, 0]
     if query.is_meta:
         return query.transpose(1, 2), None
     if torch.is_autocast_enabled(device := query.device.type):  # RoPE leaves two of them in fp32
@@ -108,8 +142,8 @@ def _attention(
         order = (marks == _PADDING).argsort(dim=1, stable=True)
         *parts, opens = (part[rows, order] for part in (*parts, opens))
     starts = places.where(opens, 0).cummax(1).values
-    if window := kwargs.get("sliding_window"):  # such a layer is sparse already
-        starts, pattern = starts.maximum(places - window + 1), DENSE
+    if slides:  # such a layer is sparse already
+        starts, pattern = starts.maximum(places - config.sliding_window + 1), DENSE
     query, key, value = parts
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     mixed = sparse_attention(query, key, value, starts, pattern, scale)
@@ -145,8 +179,8 @@ def _openings(query: Tensor, marks: Tensor | None, kwargs: Mapping[str, Any]) ->
     return opens if marks is None else opens | (marks == _OPENING)
 
 
-AttentionInterface.register(PADDED, _attention)
-AttentionMaskInterface.register(PADDED, lambda **arguments: _check_mask(arguments))
+AttentionInterface.register(OWN_BATCHES, _attention)
+AttentionMaskInterface.register(OWN_BATCHES, lambda **given: _checked_marks(None, False, given))
 if NAME not in itertools.chain(ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
     AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, _marks)
+    AttentionMaskInterface.register(NAME, _mask)

@@ -22,7 +22,7 @@ from megaplug.models.experts.routers import ADDED_BIAS
 from megaplug.models.fast import native_sparse
 from megaplug.models.io.adapters import adapter_settings
 from megaplug.models.io.checkpoint import fitted_to_weights, open_checkpoint, plain_config
-from megaplug.models.io.context_length import CONTEXT, extend_context
+from megaplug.models.io.context_length import Scaling, extend_context
 from megaplug.models.io.files import HubError, first_file, optional_file
 from megaplug.models.io.generation_config import FILE as GENERATION_CONFIG
 from megaplug.models.io.generation_config import read_generation_config
@@ -60,14 +60,14 @@ def load_config(arguments: ModelArguments) -> Any:
         else:
             config = _saved_config(locate(path), arguments.trust_remote_code)
     refuse_unknown_keys(arguments, config)
-    saved_context = getattr(config, CONTEXT, None)
+    saved = Scaling.of(config)
     for key, value in arguments.extra.items():
         try:
             override(config, key, value)
         except Exception as error:  # the config's validators raise types of their own
             raise ConfigError(f"model.{key} cannot be {value!r}. {_summary(error)}") from error
     if arguments.extra:
-        extend_context(config, arguments.extra, saved_context)
+        extend_context(config, arguments.extra, saved)
         _require_reloadable(arguments, config)
     if native_sparse.is_ours(arguments.attn_implementation):
         native_sparse.set_pattern(config, arguments.native_sparse)

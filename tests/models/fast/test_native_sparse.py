@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megaplug.errors import ConfigError, UnsupportedModelError
+from megaplug.models.fast import backends, native_sparse
 from tests import tiny
 
 PATTERN = {"block_size": 16, "window": 32, "blocks": 1, "pool_size": 8}  # dense up to 64 tokens
@@ -34,10 +35,14 @@ def test_it_is_sdpa_as_far_as_a_query_may_see_every_key(kind):
     assert errors[:64].max() < 1e-4 < errors[64:].min()
 
 
-def test_a_sliding_layer_keeps_its_own_window():
+@pytest.mark.parametrize("kernel", ["native-sparse", native_sparse.OWN_BATCHES, backends.PADDED])
+@pytest.mark.parametrize("kind", ["mistral", "phimoe"])  # the last has its window in its mask alone
+def test_a_sliding_layer_keeps_its_own_window(kind, kernel, monkeypatch):
+    monkeypatch.setattr(backends, "LONGEST_MASKED", 32)
     ids, keys = tiny.tokens(2, 120), {"sliding_window": 70}
-    expected = logits(tiny.model("mistral", **keys), ids)
-    torch.testing.assert_close(logits(sparse("mistral", **keys), ids), expected, atol=1e-4, rtol=0)
+    expected, model = logits(tiny.model(kind, **keys), ids), sparse(kind, **keys)
+    model.set_attn_implementation(kernel)
+    torch.testing.assert_close(logits(model, ids), expected, atol=1e-4, rtol=0)
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)
@@ -63,14 +68,15 @@ def test_padding_changes_nothing_wherever_it_is(padding):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("kind", ["llama", "phi3", "gpt2", "gpt_neox", "k2_horizon"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "olmo3", "gpt2", "k2_horizon"])
 def test_generation_is_dense(kind, cache):
     ids, mask = tiny.tokens(2, 120), torch.ones(2, 120, dtype=torch.long)
     mask[0, :9] = 0
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    keys = {"sliding_window": 70} if kind == "mistral" else {}
     ours, dense = (
         model.generate(ids, attention_mask=mask, cache_implementation=cache, **options).logits
-        for model in (sparse(kind), tiny.model(kind))
+        for model in (sparse(kind, **keys), tiny.model(kind, **keys))
     )
     torch.testing.assert_close(ours, dense, atol=1e-4, rtol=0)
 
