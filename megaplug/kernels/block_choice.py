@@ -33,7 +33,8 @@ class Pattern(NamedTuple):
 
     def pairs_in(self, lengths: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
         """About how many scores a head computes in documents of these lengths."""
-        return np.asarray(lengths**2 - (lengths - self.dense_length).clip(0) ** 2) / 2
+        pairs: npt.NDArray[np.float64] = lengths**2 - (lengths - self.dense_length).clip(0) ** 2
+        return pairs / 2
 
 
 def window_starts(starts: Tensor, pattern: Pattern) -> Tensor:

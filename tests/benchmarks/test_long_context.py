@@ -37,7 +37,8 @@ def test_a_key_lies_beyond_the_window_and_counts_only_if_all_of_it_is_right(toke
 
 
 @on_cpu
-def test_a_contender_is_trained_and_scored(tmp_path, tokenizer):
+def test_a_contender_is_trained_and_scored(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(retrieval, "training_texts", lambda _: map(tiny.address, range(6)))
     tiny.model(max_position_embeddings=1024).save_pretrained(tmp_path / "m")
     tokenizer.save_pretrained(tmp_path / "m")
     keys = ["--length=1024", "--block-size=16", "--steps=1", "--tests=2"]

@@ -186,7 +186,7 @@ def test_compiled_and_captured_frozen_layers_learn_as_trained_weights_do(
 
     monkeypatch.setattr(Rounding, "packed", noting)
     monkeypatch.setattr(stage, "start_with_feedback", lambda one, model, _: one.start(model))
-    folder = saved(tiny.model(**WIDE, initializer_range=0.03), tmp_path, tokenizer)
+    folder = saved(tiny.model(**WIDE, initializer_range=0.03).bfloat16(), tmp_path, tokenizer)
     keys = (*SHORT, "export.dtype=q3_k_m", "export.recover_trains=scales", "train.batch_size=64")
     keys += ("export.recover_steps=40",)
     frozen = exported(folder, tmp_path / "frozen", *keys, "train.compile=true").summary
