@@ -22,7 +22,6 @@ from megaplug.kernels.tiles import LOG2_E, descriptor_of, limits
 FORWARD = {64: (64, 4, 5), 128: (64, 4, 3)}
 BACKWARD = {64: (64, 8, 5), 128: (32, 8, 3)}
 MERGED_ROWS = 16
-WAVES = 1  # of programs, at least, however few blocks the queries agree on
 MOST_PARTS = 4  # of a block's visits, since each has fp32 totals for the whole row
 
 
@@ -197,7 +196,7 @@ class Blocks(NamedTuple):
     def parts(self, choices: int) -> int:
         """Into how many a block's visits are dealt. A block may get one from every query, and the
         device should not have to wait for that."""
-        wanted = -(-WAVES * limits(self.key.device)[0] // (self.key.shape[1] * choices))
+        wanted = -(-limits(self.key.device)[0] // (self.key.shape[1] * choices))
         return min(wanted, MOST_PARTS)
 
     def arguments(self, chosen: Tensor) -> tuple[object, ...]:
