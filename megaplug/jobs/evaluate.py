@@ -59,9 +59,8 @@ def evaluate(context: JobContext, handle: Handle, sequences: Scored, reporter: R
     metrics = {**result.named("eval/perplexity"), "eval/tokens": result.tokens}
     if context.is_sparse:
         with backends.using(handle.model, native_sparse.OWN_BATCHES):
-            metrics["eval/perplexity_sparse"] = score_held_out(
-                context, handle, sequences
-            ).perplexity
+            sparse = score_held_out(context, handle, sequences)
+        metrics["eval/perplexity_sparse"] = sparse.perplexity
     if general := score_general_text(context, handle, sequences):
         metrics["eval/general_perplexity"] = general.perplexity
         metrics["eval/general_tokens"] = general.tokens

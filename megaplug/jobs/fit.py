@@ -104,11 +104,8 @@ def _start(prepared: PreparedJob, handle: Handle) -> Metrics:
 def _callbacks(prepared: PreparedJob, handle: Handle) -> list[Callback]:
     job, folder, model = prepared.context.job, prepared.context.folder, handle.model
     steps, first_step, rank = job.train.length, prepared.resume.step, distributed.rank()
-    lengths, attention = (
-        prepared.data.train.lengths.astype(float),
-        model.config._attn_implementation,
-    )
-    pattern = DENSE
+    lengths = prepared.data.train.lengths.astype(float)
+    pattern, attention = DENSE, model.config._attn_implementation
     if prepared.context.is_sparse:
         pattern, attention = native_sparse.pattern_of(model.config), native_sparse.OWN_BATCHES
     flops = training_flops(model, float(2 * pattern.pairs_in(lengths).sum() / lengths.sum()))

@@ -42,9 +42,8 @@ class ExportTexts:
         sample = rest[: lengths[rest].clip(max=LONGEST).cumsum().searchsorted(more) + 1]
         own = _Selection(data, np.concatenate([rest, np.arange(len(lengths), len(data))]))
         choosing.insert(0, [data[at] for at in chosen])
-        return cls(
-            own, choosing, [*calibrating, *(data[at][:LONGEST] for at in sample)], data.digest()
-        )
+        calibrating += [data[at][:LONGEST] for at in sample]
+        return cls(own, choosing, calibrating, data.digest())
 
 
 class _Selection(Sequence[TokenSequence]):

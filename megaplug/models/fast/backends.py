@@ -92,10 +92,8 @@ def _sliding_attention(
     for span in spans_of(0, len(places), LONGEST_MASKED):
         seen = slice(max(span.start - window + 1, 0), span.stop)
         gaps = places[span, None] - places[seen]
-        parts, mask = (
-            (query[:, :, span], key[:, :, seen], value[:, :, seen]),
-            (gaps >= 0) & (gaps < window),
-        )
+        mask = (gaps >= 0) & (gaps < window)
+        parts = query[:, :, span], key[:, :, seen], value[:, :, seen]
         pieces.append(sdpa_attention_forward(module, *parts, mask[None, None], **kwargs)[0])
     return torch.cat(pieces, 1), None
 

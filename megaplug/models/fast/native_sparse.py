@@ -24,9 +24,7 @@ from megaplug.kernels.block_choice import Pattern
 from megaplug.kernels.sparse_attention import DENSE, HEAD_LIMIT, sparse_attention
 
 NAME = "native-sparse"
-OWN_BATCHES = (
-    "megaplug_sparse"  # the same for ours, whose padding is on the right and needs no mask
-)
+OWN_BATCHES = "megaplug_sparse"  # the same for our own batches, whose padding needs no mask
 KEY = "native_sparse"  # of the model's config
 _PADDING, _TOKEN, _OPENING = range(3)
 _EXTRAS = {

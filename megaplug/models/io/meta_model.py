@@ -50,9 +50,8 @@ class MetaModel:
         def dtype_of(weight: Any) -> torch.dtype:
             if weight in biases:
                 return torch.float32
-            return (
-                frozen if frozen and not (weight.requires_grad or names[weight] in exact) else dtype
-            )
+            is_narrowed = not (weight.requires_grad or names[weight] in exact)
+            return frozen if frozen and is_narrowed else dtype
 
         return functools.partial(self._materialize, model, names, biases, dtype_of)
 
