@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from benchmarks.gguf_quality import layout_of
 from benchmarks.inputs import load_on_device, new_parser, read_records
@@ -26,6 +25,7 @@ from megaplug.evaluation.generation import generate_tokens, texts_of
 from megaplug.export.gguf.reader import GgufReader
 from megaplug.export.saved import SavedModel
 from megaplug.gateskip.gates import remove_gates
+from megaplug.models.io.loading import load_config, load_tokenizer
 
 SHOTS, QUESTION = 4, "Question:"
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
@@ -72,7 +72,8 @@ def _load(folder: str, name: str) -> Any:
 
 
 def _right_answers(model: Any, folder: str, chats: list[Any], options: argparse.Namespace) -> int:
-    tokenizer, right = transformers.AutoTokenizer.from_pretrained(folder), 0
+    arguments = ModelArguments(folder)
+    tokenizer, right = load_tokenizer(arguments, load_config(arguments)), 0
     is_chat = bool(tokenizer.chat_template)
     shown = read_records(options.examples, SHOTS) if options.examples else []
     opening = "".join(
