@@ -122,12 +122,15 @@ def measure(name: str, pattern: dict[str, int], options: argparse.Namespace) -> 
     keys |= {"optim.lr": 2e-4, "optim.warmup_steps": options.steps // 10}
     run.mkdir(exist_ok=True)
     train.run(job_from(keys), run)
-    model, cells = load_on_device(str(run / "model")), [name]
+    model = load_on_device(str(run / "model"))
     tests = json.loads((options.folder / "tests.json").read_bytes())
-    for kernel in attention, "sdpa":
+    scores = {}
+    for kernel in dict.fromkeys([attention, "sdpa"]):
         model.set_attn_implementation(kernel)
-        cells += [f"{perplexity(model, tests['text']):.2f}", f"{found(model, tests['keys']):.1%}"]
-    return f"| {' | '.join(cells)} |"
+        scores[kernel] = (
+            f"{perplexity(model, tests['text']):.2f} | {found(model, tests['keys']):.1%}"
+        )
+    return f"| {name} | {scores[attention]} | {scores['sdpa']} |"
 
 
 @torch.no_grad()

@@ -12,11 +12,10 @@ from megaplug.base import distributed
 from megaplug.base.causal_lm import CausalLM
 from megaplug.config import LossArguments, ParallelConfig, TrainConfig
 from megaplug.data.batches import packed_micro_batches, without_labels
-from megaplug.errors import ConfigError, UnsupportedModelError
+from megaplug.errors import ConfigError
 from megaplug.kernels.support import is_supported
 from megaplug.models.experts.routers import find_routers
 from megaplug.models.fast import backends, native_sparse
-from megaplug.models.modes import evaluating
 from megaplug.training.blocks import prepare_blocks
 from megaplug.training.fp8 import convert_to_fp8
 
@@ -78,13 +77,7 @@ def check_packing(meta_model: CausalLM, attention: str, loss: LossArguments) -> 
             "attention cannot be made to keep the documents of a sequence apart."
         )
     (batch,) = packed_micro_batches([[]], 1, 2, meta_model.device)
-    try:
-        with evaluating(meta_model), backends.using(meta_model, backends.PACKED):
-            meta_model(**without_labels(batch), use_cache=False)
-    except UnsupportedModelError:
-        raise
-    except Exception as error:  # not all models run without weights, and the first step checks too
-        log.debug("The dry run of packing did not reach its end: %s", error)
+    backends.dry_run(meta_model, backends.PACKED, training=False, **without_labels(batch))
 
 
 def accelerate(

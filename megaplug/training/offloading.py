@@ -34,9 +34,8 @@ class Offloading:
             earlier, self._latest = self._latest, None
             if earlier is not None:
                 earlier.forget()
-            if (
-                not has_gradient
-            ):  # then the earlier block has no backward pass to fetch its input for
+            if not has_gradient:
+                # The earlier block has no backward pass to fetch its input for.
                 earlier = None
             if is_last or waiting:
                 return _Input(tensor.detach(), None, earlier, self._stream)

@@ -6,9 +6,7 @@ import torch
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from megaplug.base.causal_lm import CausalLM
-from megaplug.errors import UnsupportedModelError
 from megaplug.models.fast import backends, native_sparse
-from megaplug.models.modes import evaluating
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +42,8 @@ def check_sparse(meta_model: CausalLM, training: bool) -> None:
         )
     length = native_sparse.pattern_of(meta_model.config).dense_length + 1
     ids = torch.zeros(1, length, dtype=torch.int64, device="meta")
-    try:
-        with evaluating(meta_model), backends.using(meta_model, native_sparse.OWN_BATCHES):
-            meta_model.train(training)(input_ids=ids, attention_mask=ids + 1, use_cache=False)
-    except UnsupportedModelError:
-        raise
-    except Exception as error:  # not all models run without weights, and the first pass checks too
-        log.debug("The dry run of native-sparse did not reach its end: %s", error)
+    inputs = {"input_ids": ids, "attention_mask": ids + 1}
+    backends.dry_run(meta_model, native_sparse.OWN_BATCHES, training, **inputs)
 
 
 def _sdpa_unsupported_reason(model: CausalLM) -> str | None:

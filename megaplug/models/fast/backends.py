@@ -4,6 +4,7 @@ They compute what `sdpa` does. Knowing how our batches are laid out, they need n
 which would make the host wait for the device.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,9 @@ from megaplug.kernels.packed_attention import HEAD_LIMIT, HEAD_STEP, packed_atte
 from megaplug.kernels.support import is_supported, is_supported_in_graph
 from megaplug.kernels.token_attention import token_attention
 from megaplug.models.experts.backend import EXPERTS
+from megaplug.models.modes import evaluating
+
+log = logging.getLogger(__name__)
 
 PADDED = "megaplug_rows"  # for sequences padded on the right, without a cache
 PACKED = "megaplug_packed"  # for packed sequences, with the bounds of their documents
@@ -57,6 +61,17 @@ def using(model: CausalLM, attention: str | None) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation, config._experts_implementation = before
+
+
+def dry_run(meta_model: CausalLM, attention: str, training: bool, **inputs: Any) -> None:
+    """Lets `attention` refuse a model before its weights are read."""
+    try:
+        with evaluating(meta_model), using(meta_model, attention):
+            meta_model.train(training)(**inputs, use_cache=False)
+    except UnsupportedModelError:
+        raise
+    except Exception as error:  # not all models run without weights, and the first pass checks too
+        log.debug("The dry run of %s did not reach its end: %s", attention, error)
 
 
 @contextmanager
